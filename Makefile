@@ -1,0 +1,37 @@
+# Each target sets up what it needs. Builds and installed programs stay outside the checkout.
+export CARGO_TARGET_DIR ?= $(HOME)/.cache/weir/target
+export WEIR_TOOLS ?= $(HOME)/.cache/weir/tools
+
+WORKSPACES := . plugin-sdk plugins
+EXAMPLES := $(CARGO_TARGET_DIR)/wasm32-wasip2/plugin
+
+.PHONY: build release plugins demo services test lint format bench
+
+build:
+	cargo build --workspace
+
+release:
+	cargo build --workspace --release
+
+plugins:
+	@rustup target list --installed | grep -qx wasm32-wasip2 || rustup target add wasm32-wasip2
+	cargo build --manifest-path plugins/Cargo.toml --workspace --target wasm32-wasip2 --profile plugin
+	mkdir -p target/plugins
+	cp $(EXAMPLES)/*.wasm target/plugins/
+
+test: build plugins services
+	for workspace in $(WORKSPACES); do \
+		cargo test --manifest-path $$workspace/Cargo.toml --workspace --no-fail-fast || exit; \
+	done
+
+lint:
+	for workspace in $(WORKSPACES); do \
+		cargo fmt --manifest-path $$workspace/Cargo.toml --all --check && \
+		cargo clippy --manifest-path $$workspace/Cargo.toml --workspace --all-targets -- -D warnings || exit; \
+	done
+
+format:
+	for workspace in $(WORKSPACES); do cargo fmt --manifest-path $$workspace/Cargo.toml --all; done
+
+# Each part adds its programs to `services`, its checks to `lint` and its benchmark to `bench`.
+include $(wildcard make/*.mk)
