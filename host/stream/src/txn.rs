@@ -1,0 +1,117 @@
+//! Atomic, durable commits. Concurrent ones share a sync.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::Bytes;
+use fjall::PersistMode;
+use parking_lot::Mutex;
+
+use crate::store::garbage_key;
+use crate::{Area, Error, Result, Space, Status, Store, Stream};
+
+/// fjall panics on longer keys, and on empty ones.
+const MAX_KEY_BYTES: usize = u16::MAX as usize;
+
+#[derive(Default)]
+pub(crate) struct Syncer {
+    written: AtomicU64,
+    synced: Mutex<u64>,
+    pub failure: OnceLock<String>,
+}
+
+impl Syncer {
+    /// Returns once all that the caller wrote is on disk.
+    fn sync(&self, db: &fjall::Database) -> fjall::Result<()> {
+        let ticket = self.written.fetch_add(1, Ordering::SeqCst) + 1;
+        let mut synced = self.synced.lock();
+        if *synced < ticket {
+            let covered = self.written.load(Ordering::SeqCst);
+            db.persist(PersistMode::SyncData)?;
+            *synced = covered;
+        }
+        Ok(())
+    }
+}
+
+/// A stream's new status, to be shown once it is durable.
+pub(crate) struct Publication {
+    pub stream: Stream,
+    pub status: Status,
+    /// The commit changes messages that readers can see, so they must wait it out.
+    pub exclusive: bool,
+}
+
+/// Changes that reach the disk together. Of several to one key, the last counts.
+#[must_use = "nothing is stored until `commit`"]
+pub struct Txn {
+    store: Store,
+    changes: Vec<(Area, Bytes, Option<Bytes>)>,
+    pub(crate) publications: Vec<Publication>,
+}
+
+impl Txn {
+    pub(crate) fn new(store: Store) -> Self {
+        Self { store, changes: Vec::new(), publications: Vec::new() }
+    }
+
+    pub fn put(&mut self, area: Area, key: impl Into<Bytes>, value: impl Into<Bytes>) {
+        self.changes.push((area, key.into(), Some(value.into())));
+    }
+
+    pub fn delete(&mut self, area: Area, key: impl Into<Bytes>) {
+        self.changes.push((area, key.into(), None));
+    }
+
+    /// Leaves all of `space` to [`Store::collect_garbage`].
+    pub fn discard(&mut self, space: Space) {
+        self.put(Area::Meta, garbage_key(space), space.key(&[]));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+
+    /// Writes and syncs, and only then tells readers. It blocks.
+    pub fn commit(mut self) -> Result<()> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        let shared = &self.store.0;
+        if let Some(failure) = shared.syncer.failure.get() {
+            return Err(Error::Storage(failure.clone()));
+        }
+        // fjall is faster on sorted keys, and gives all of a batch one version.
+        self.changes.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
+        let mut batch = shared.db.batch().durability(None);
+        let mut changes = self.changes.into_iter().peekable();
+        while let Some((area, key, value)) = changes.next() {
+            if key.is_empty() || key.len() > MAX_KEY_BYTES {
+                return Err(Error::Storage(format!("a key has {} bytes", key.len())));
+            }
+            if changes.peek().is_some_and(|next| next.0 == area && next.1 == key) {
+                continue;
+            }
+            match value {
+                Some(value) => batch.insert(self.store.keyspace(area), key, value),
+                None => batch.remove(self.store.keyspace(area), key),
+            }
+        }
+
+        let mut exclusive: Vec<&Stream> = self.publications.iter().filter(|p| p.exclusive).map(|p| &p.stream).collect();
+        exclusive.sort_by_key(|stream| stream.name());
+        exclusive.dedup_by_key(|stream| stream.name().to_owned());
+        let _readers_wait: Vec<_> = exclusive.iter().map(|stream| stream.shared.rewriting.write()).collect();
+        if let Err(error) = batch.commit().and_then(|()| shared.syncer.sync(&shared.db)) {
+            let error = Error::from(error);
+            if let Error::Storage(cause) = &error {
+                shared.syncer.failure.get_or_init(|| cause.clone());
+            }
+            return Err(error);
+        }
+        for publication in &self.publications {
+            publication.stream.publish(publication.status.clone());
+        }
+        Ok(())
+    }
+}
