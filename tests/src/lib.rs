@@ -1,8 +1,12 @@
 //! What the end-to-end tests and the benchmarks share: the real binary, and the services around it.
 
+pub mod firehose;
 mod node;
 mod process;
 mod replay;
+pub mod rpc;
+pub mod sdk;
+pub mod sinks;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};

@@ -1,0 +1,1 @@
+//! Ethereum and the chains like it.

@@ -1,0 +1,1 @@
+//! Following a chain through its forks.

@@ -1,0 +1,1 @@
+//! Firehose's formats, sources, archive and server.

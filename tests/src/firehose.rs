@@ -1,0 +1,1 @@
+//! Firehose data and clients for the tests.

@@ -1,0 +1,1 @@
+//! Chains and providers for the RPC tests.

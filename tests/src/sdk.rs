@@ -1,0 +1,1 @@
+//! Plugin projects for the authoring tests.
