@@ -96,6 +96,63 @@ flat! {
         pub max_priority_fee_per_gas: Optional<[u8; 32]>,
         pub input: Span,
     }
+
+    /// A call at any depth of a transaction. It needs `traces` detail.
+    pub struct Call {
+        /// Its transaction among this view's.
+        pub transaction_row: U32,
+        /// Counted from 1 within the transaction.
+        pub index: U32,
+        /// 0 for the transaction's own call.
+        pub parent_index: U32,
+        pub depth: U32,
+        /// 1 call, 2 callcode, 3 delegatecall, 4 staticcall, 5 create.
+        pub kind: u8,
+        /// 1 if this call itself failed.
+        pub failed: u8,
+        /// 1 if it had no effect, because it or a call around it failed.
+        pub reverted: u8,
+        pub caller: [u8; 20],
+        pub address: [u8; 20],
+        pub value: [u8; 32],
+        pub gas_limit: U64,
+        pub gas_used: U64,
+        pub input: Span,
+        pub output: Span,
+    }
+
+    /// A change to an account that took effect. Rows are in execution order, and need `traces` detail.
+    pub struct Change {
+        /// 1 storage, 2 balance, 3 nonce, 4 code.
+        pub kind: u8,
+        pub address: [u8; 20],
+        /// The storage slot, and otherwise zero.
+        pub key: [u8; 32],
+        /// For code, its hash.
+        pub old: [u8; 32],
+        pub new: [u8; 32],
+        /// The new code, and otherwise empty.
+        pub code: Span,
+        /// For a balance, a `sf.ethereum.type.v2.BalanceChange.Reason`.
+        pub reason: U32,
+        /// Its transaction among this view's, or [`NO_ROW`] for a change by the block itself, such as a reward.
+        pub transaction_row: U32,
+        /// The [`Call::index`] of the call that made it, or 0.
+        pub call_index: U32,
+        /// Its place in the block's execution.
+        pub ordinal: U64,
+    }
+}
+
+impl Change {
+    /// The [`Change::kind`] of a write to a storage slot.
+    pub const STORAGE: u8 = 1;
+    /// The [`Change::kind`] of a new balance.
+    pub const BALANCE: u8 = 2;
+    /// The [`Change::kind`] of a new nonce.
+    pub const NONCE: u8 = 3;
+    /// The [`Change::kind`] of new code.
+    pub const CODE: u8 = 4;
 }
 
 impl<T: FromZeros + Copy> Optional<T> {
@@ -126,6 +183,14 @@ impl Row for Transaction {
     const SECTION: usize = 1;
 }
 
+impl Row for Call {
+    const SECTION: usize = 2;
+}
+
+impl Row for Change {
+    const SECTION: usize = 3;
+}
+
 /// Borrowed access to an encoded block. Each read checks its bounds.
 #[derive(Debug, Clone, Copy)]
 pub struct View<'a> {
@@ -154,6 +219,41 @@ impl<'a> View<'a> {
     #[inline]
     pub fn heap(&self, span: Span) -> Option<&'a [u8]> {
         span.of(self.heap)
+    }
+
+    /// Encodes a view of this block with only these of its logs. Unlike a [`Builder`], it copies each byte once.
+    pub fn with_logs(&self, logs: &[&Log]) -> Option<Vec<u8>> {
+        let mut header = *self.header;
+        let mut lengths = [0; SECTIONS];
+        lengths[Log::SECTION] = logs.len() * size_of::<Log>();
+        let heap_offset = header.lay_out(lengths);
+        let heap_length: usize = logs.iter().map(|log| log.data.length.get() as usize).sum();
+        let mut out = Vec::with_capacity(heap_offset + heap_length.min(self.heap.len()));
+        out.extend_from_slice(header.as_bytes());
+        let mut offset = 0;
+        for log in logs {
+            let data = Span::new(offset, log.data.length.get() as usize);
+            offset += data.length.get() as usize;
+            out.extend_from_slice(Log { data, ..**log }.as_bytes());
+        }
+        for log in logs {
+            out.extend_from_slice(self.heap(log.data)?);
+        }
+        Some(out)
+    }
+}
+
+impl Header {
+    /// Places sections of these lengths, and returns where the heap starts.
+    fn lay_out(&mut self, lengths: [usize; SECTIONS]) -> usize {
+        let mut offset = size_of::<Header>();
+        for (span, length) in self.sections.iter_mut().zip(lengths) {
+            *span = Span::new(offset, length);
+            offset += length;
+        }
+        self.version = VERSION.into();
+        self.heap_offset = (offset as u32).into();
+        offset
     }
 }
 
@@ -201,13 +301,7 @@ impl Builder {
 
     /// Returns the block and empties the builder. It fills in the header's version and offsets.
     pub fn finish(&mut self, mut header: Header) -> Vec<u8> {
-        let mut offset = size_of::<Header>();
-        for (span, rows) in header.sections.iter_mut().zip(&self.sections) {
-            *span = Span::new(offset, rows.len());
-            offset += rows.len();
-        }
-        header.version = VERSION.into();
-        header.heap_offset = (offset as u32).into();
+        let offset = header.lay_out(self.sections.each_ref().map(Vec::len));
         let mut out = Vec::with_capacity(offset + self.heap.len());
         out.extend_from_slice(header.as_bytes());
         for part in self.sections.iter_mut().chain([&mut self.heap]) {
