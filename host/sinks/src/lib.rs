@@ -1,1 +1,58 @@
+//! Sinks: each delivers one stream to one destination.
+//!
+//! - A destination implements `Sink`. The one driver, [`run`], owns batching, retries and status.
+//! - The cursor is committed with the data wherever the destination can hold it.
+//! - A destination has one writer at a time.
 
+mod config;
+mod driver;
+mod fault;
+mod null;
+mod sink;
+mod stdout;
+
+use anyhow::Result;
+use tokio_util::sync::CancellationToken;
+use weir_stream::{Activity, Space, Stream};
+
+pub use config::{SinkConfig, SinkOptions, describe, is_external};
+pub use driver::run;
+pub use stdout::{Printer, is_closed_pipe};
+
+/// One sink, and what it runs with.
+#[derive(Clone)]
+pub struct Context {
+    pub name: String,
+    pub config: SinkConfig,
+    pub stream: Stream,
+    /// The sink's identity, and its place in the store for a cursor that the destination cannot hold.
+    pub space: Space,
+    pub stop_block: Option<u64>,
+    /// Makes `stdout` print JSON on a terminal too.
+    pub json: bool,
+    pub activity: Activity,
+    pub cancel: CancellationToken,
+}
+
+/// Validates the sink, reaches its destination, and refuses a second writer. It changes nothing.
+pub async fn check(cx: &Context) -> Result<()> {
+    let check = async {
+        let cursor = sink::connect(cx).await?.check().await?;
+        driver::check_cursor(cx, cursor)
+    };
+    check.await.map_err(|fault| fault.in_doing("cannot write to", cx))
+}
+
+/// Removes what the sink wrote, and its cursor, so that it starts again. It must not be running.
+pub async fn reset(cx: &Context) -> Result<()> {
+    let reset = async { sink::connect(cx).await?.reset().await };
+    reset.await.map_err(|fault| fault.in_doing("cannot reset", cx))?;
+    cx.activity.update(|report| (report.block, report.position) = (None, Some(0)));
+    Ok(())
+}
+
+/// Keeps what the sink wrote, and lets another writer take the destination. It must not be running.
+pub async fn release(cx: &Context) -> Result<()> {
+    let release = async { sink::connect(cx).await?.release().await };
+    release.await.map_err(|fault| fault.in_doing("cannot release", cx))
+}
