@@ -1,0 +1,130 @@
+//! Made-up blocks.
+
+use alloy_primitives::{Address, B256, Bytes, U256, keccak256};
+use alloy_sol_types::SolEvent;
+use weir_abi::evm::{self as flat, Builder, NO_ROW, Optional};
+use zerocopy::FromZeros;
+
+use crate::Result;
+use crate::chain::Selection;
+use crate::evm::Block;
+
+pub(super) fn hash(number: u64) -> B256 {
+    keccak256(number.to_be_bytes())
+}
+
+pub(super) fn seconds(number: u64) -> u64 {
+    number * 12
+}
+
+/// A block for [`Test`](super::Test). Its time is 12 seconds for each unit of its number.
+#[derive(Debug, Clone)]
+pub struct TestBlock {
+    pub(super) number: u64,
+    transactions: Vec<TestTransaction>,
+    logs: Vec<TestLog>,
+}
+
+/// A transaction of a [`TestBlock`].
+#[derive(Debug, Clone, Default)]
+pub struct TestTransaction {
+    /// Its sender.
+    pub from: Address,
+    /// Its recipient.
+    pub to: Option<Address>,
+    /// The wei that it sends.
+    pub value: U256,
+    /// Its calldata.
+    pub input: Bytes,
+    /// Whether it failed.
+    pub failed: bool,
+}
+
+#[derive(Debug, Clone)]
+struct TestLog {
+    transaction: usize,
+    address: Address,
+    topics: Vec<B256>,
+    data: Vec<u8>,
+}
+
+impl TestBlock {
+    /// An empty block.
+    pub fn new(number: u64) -> Self {
+        Self { number, transactions: Vec::new(), logs: Vec::new() }
+    }
+
+    /// Adds a transaction, which the logs added next belong to.
+    pub fn transaction(mut self, transaction: TestTransaction) -> Self {
+        self.transactions.push(transaction);
+        self
+    }
+
+    /// Adds an event that `contract` emits.
+    pub fn event(self, contract: Address, event: &impl SolEvent) -> Self {
+        let log = event.encode_log_data();
+        self.log(contract, log.topics(), &log.data)
+    }
+
+    /// Adds a log of any shape, with up to four topics.
+    pub fn log(mut self, contract: Address, topics: &[B256], data: &[u8]) -> Self {
+        assert!(topics.len() <= 4, "a log has at most four topics");
+        if self.transactions.is_empty() {
+            self.transactions.push(TestTransaction::default());
+        }
+        let transaction = self.transactions.len() - 1;
+        self.logs.push(TestLog { transaction, address: contract, topics: topics.into(), data: data.into() });
+        self
+    }
+
+    /// What the host would send for these filters, if anything.
+    pub(super) fn select(&self, selection: &Selection<'_>) -> Result<Option<Vec<u8>>> {
+        let whole = self.encode(&vec![true; self.transactions.len()], &vec![true; self.logs.len()], false);
+        Block::with(&whole, |block| {
+            let logs: Vec<bool> = block.logs().map(|log| selection.logs.iter().any(|f| f.matches(log))).collect();
+            let transactions: Vec<bool> =
+                block.transactions().map(|sent| selection.transactions.iter().any(|f| f.matches(sent))).collect();
+            let has_step = selection.every_block || logs.contains(&true) || transactions.contains(&true);
+            Ok(has_step.then(|| self.encode(&transactions, &logs, selection.log_transactions)))
+        })
+    }
+
+    fn encode(&self, matched_transactions: &[bool], matched_logs: &[bool], log_transactions: bool) -> Vec<u8> {
+        let mut builder = Builder::default();
+        for (position, (transaction, &is_matched)) in self.transactions.iter().zip(matched_transactions).enumerate() {
+            let logs = self.logs.iter().zip(matched_logs).zip(0u32..);
+            let logs: Vec<_> =
+                logs.filter(|((log, is_matched), _)| **is_matched && log.transaction == position).collect();
+            let mut row = flat::Transaction::new_zeroed();
+            row.hash = keccak256([self.number, position as u64].map(u64::to_be_bytes).concat()).0;
+            row.index = (position as u32).into();
+            row.status = if transaction.failed { 2 } else { 1 };
+            row.matched = is_matched.into();
+            row.from = transaction.from.into();
+            row.to = Optional::new(transaction.to.map(Into::into));
+            row.value = transaction.value.to_be_bytes();
+            row.input = builder.store(&transaction.input);
+            let is_sent = is_matched || (log_transactions && !logs.is_empty());
+            let row_number = if is_sent { builder.push(&row) } else { NO_ROW };
+            for ((log, _), index) in logs {
+                let flat = flat::Log {
+                    address: log.address.into(),
+                    topic_count: log.topics.len() as u8,
+                    topics: std::array::from_fn(|position| log.topics.get(position).copied().unwrap_or_default().0),
+                    data: builder.store(&log.data),
+                    index: index.into(),
+                    transaction_index: row.index,
+                    transaction_hash: row.hash,
+                    transaction_row: if log_transactions { row_number } else { NO_ROW }.into(),
+                };
+                builder.push(&flat);
+            }
+        }
+        let mut header = flat::Header::new_zeroed();
+        header.number = self.number.into();
+        header.timestamp = seconds(self.number).into();
+        header.hash = hash(self.number).0;
+        header.parent_hash = hash(self.number.wrapping_sub(1)).0;
+        builder.finish(header)
+    }
+}
