@@ -15,6 +15,11 @@ pub trait Chain: Send + Sync {
     /// Makes the view that is stored beside a payload.
     fn view(&self, payload: &[u8]) -> Result<Bytes>;
 
+    /// One spelling for all the ways to write a filter.
+    fn canonical_filter(&self, json: &str) -> Result<String> {
+        Ok(json.into())
+    }
+
     /// A filter that puts a plugin's input in each matching message's view.
     /// It fails if `json` is wrong, or asks for more than `stream` covers.
     fn plugin_filter(&self, json: &str, stream: &Schema) -> Result<Arc<dyn Filter>>;

@@ -30,7 +30,7 @@ pub(crate) fn check(reader: Reader<'_>, cursor: &Cursor) -> Result<Resume> {
         if cursor.epoch > status.epoch || cursor.position > status.length {
             return Err(Error::CursorAhead { stream: name(), length: status.length });
         }
-        if !holds(cursor.position, cursor.digest)? {
+        if cursor.position > 0 && !holds(cursor.position, cursor.digest)? {
             return Err(Error::CursorDiverged(name()));
         }
         return Ok(Resume::After(cut));
@@ -56,6 +56,11 @@ pub(crate) fn check(reader: Reader<'_>, cursor: &Cursor) -> Result<Resume> {
 
 /// Moves `cursor` back over `cut`. Returns the part of the cut that its reader must hear of.
 pub(crate) fn retract(reader: Reader<'_>, cursor: &mut Cursor, cut: &Cut) -> Result<Option<Cut>> {
+    if cut.sequence == 0 {
+        // A replay may have changed the seed.
+        cursor.digest = reader.status.schema.seed_digest();
+        cursor.finality.digest = cursor.digest;
+    }
     if cut.sequence >= cursor.position && !cursor.progress.is_after(&cut.kept) {
         return Ok(None);
     }

@@ -97,6 +97,11 @@ impl Stream {
         self.reading(|reader| reader.seek_block(block))
     }
 
+    /// The status, and all the cuts after `epoch` as one.
+    pub fn cut_since(&self, epoch: u64) -> Result<(Arc<Status>, Option<Cut>)> {
+        self.reading(|reader| Ok((Arc::new(reader.status.clone()), reader.cut_since(epoch)?)))
+    }
+
     /// Runs `read` on a status that the store is sure to match.
     pub(crate) fn reading<T>(&self, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
         let _no_rewrite = self.shared.rewriting.read();

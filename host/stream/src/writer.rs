@@ -127,10 +127,16 @@ impl Writer {
         Ok(())
     }
 
-    /// Readers get the new schema before the next message. Old messages must still fit it.
+    /// Readers get the new schema before the next message. Old messages must still fit it,
+    /// and only an empty stream can take a new seed.
     pub fn set_schema(&mut self, schema: Schema) {
         if *self.status.schema != schema {
             self.status.schema = Arc::new(schema);
+        }
+        let status = &mut self.status;
+        if status.length == 0 {
+            let seed = status.schema.seed_digest();
+            (status.digest, status.finality.digest, status.first_digest) = (seed, seed, seed);
         }
     }
 
