@@ -1,1 +1,15 @@
+//! Sources: what writes the streams that everything else derives from.
+//!
+//! The node calls [`prepare`] once, creates the stream, and then calls [`run`] at every start.
+//! A source's specs become feeds, which race into one [fork tree](weir_chain::follow).
 
+mod config;
+mod demo;
+mod evm_rpc;
+mod feeds;
+mod phase;
+mod source;
+
+pub use config::{Detail, SourceConfig, SourceOptions, StartBlock};
+pub use evm_rpc::EthCaller;
+pub use source::{Context, describe, eth_caller, prepare, rewind, run, stream_for, supports_logs_detail};
