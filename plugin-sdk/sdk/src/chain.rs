@@ -9,8 +9,8 @@ use alloy_primitives::{Address, B256};
 use alloy_sol_types::SolEvent;
 use serde::Serialize;
 
-use crate::evm::{Block, Log, Transaction};
-use crate::filter::{LogFilter, TransactionFilter};
+use crate::evm::{Block, Call, Change, Log, Transaction};
+use crate::filter::{CallFilter, LogFilter, TransactionFilter};
 use crate::host::{self, Level};
 use crate::place::{self, Place};
 use crate::state::{Map, Stored};
@@ -25,6 +25,8 @@ enum Outcome {
 
 type LogHandler = Box<dyn Fn(Log<'_>, &mut Context<'_>) -> Result<Outcome>>;
 type TransactionHandler = Box<dyn Fn(Transaction<'_>, &mut Context<'_>) -> Result>;
+type CallHandler = Box<dyn Fn(Call<'_>, &mut Context<'_>) -> Result>;
+type ChangeHandler = Box<dyn Fn(Change<'_>, &mut Context<'_>) -> Result>;
 type BlockHandler = Box<dyn Fn(Block<'_>, &mut Context<'_>) -> Result>;
 
 /// A handler, and the filter that narrows what it gets.
@@ -101,12 +103,15 @@ impl LogRoute {
 pub(crate) struct Chain {
     logs: Vec<LogRoute>,
     transactions: Vec<(Route<TransactionFilter>, TransactionHandler)>,
+    calls: Vec<(Route<CallFilter>, CallHandler)>,
+    changes: Vec<ChangeHandler>,
     blocks: Vec<BlockHandler>,
-    pub log_transactions: bool,
+    log_transactions: bool,
     every_block: bool,
 }
 
-/// Handlers of an EVM chain. They run in the chain's order, each transaction before its logs.
+/// Handlers of an EVM chain. Within a block, transactions and logs come in the chain's order, each transaction
+/// before its logs; then the calls, the changes and the block itself.
 impl Input {
     /// Handles each log that is the event `E`, which [`sol!`](crate::sol) declares.
     pub fn on_event<E: SolEvent>(
@@ -166,6 +171,20 @@ impl Input {
         &mut self.chain.transactions.push_mut((Route::new(), Box::new(handler))).0
     }
 
+    /// Handles calls at any depth that took effect. It needs a source at `traces` detail.
+    pub fn on_call(
+        &mut self,
+        handler: impl Fn(Call<'_>, &mut Context<'_>) -> Result + 'static,
+    ) -> &mut Route<CallFilter> {
+        &mut self.chain.calls.push_mut((Route::new(), Box::new(handler))).0
+    }
+
+    /// Handles each change of storage, balance, nonce or code that took effect. It needs a source at `traces` detail.
+    pub fn on_change(&mut self, handler: impl Fn(Change<'_>, &mut Context<'_>) -> Result + 'static) -> &mut Self {
+        self.chain.changes.push(Box::new(handler));
+        self
+    }
+
     /// Runs last in each block in which something matched. On an input that selects nothing, it runs in every block.
     pub fn on_block(&mut self, handler: impl Fn(Block<'_>, &mut Context<'_>) -> Result + 'static) -> &mut Self {
         self.chain.blocks.push(Box::new(handler));
@@ -203,13 +222,15 @@ impl Input {
 pub(crate) struct Selection<'a> {
     pub logs: Vec<LogFilter>,
     pub transactions: Vec<&'a TransactionFilter>,
+    pub calls: Vec<&'a CallFilter>,
+    pub changes: bool,
     pub log_transactions: bool,
     pub every_block: bool,
 }
 
 impl Chain {
     fn selects_rows(&self) -> bool {
-        !self.logs.is_empty() || !self.transactions.is_empty()
+        !(self.logs.is_empty() && self.transactions.is_empty() && self.calls.is_empty() && self.changes.is_empty())
     }
 
     pub fn is_used(&self) -> bool {
@@ -224,6 +245,8 @@ impl Chain {
         Ok(Selection {
             logs: self.logs.iter().map(with_signature).collect::<Result<_>>()?,
             transactions: self.transactions.iter().map(|(route, _)| route.get()).collect::<Result<_>>()?,
+            calls: self.calls.iter().map(|(route, _)| route.get()).collect::<Result<_>>()?,
+            changes: !self.changes.is_empty(),
             log_transactions: self.log_transactions,
             every_block: self.every_block || !self.selects_rows(),
         })
@@ -246,6 +269,11 @@ impl Chain {
                 self.handle_log(log, false, cx)?;
             }
             transactions.try_for_each(|transaction| self.handle_transaction(transaction, cx))?;
+            block.calls().try_for_each(|call| self.handle_call(call, cx))?;
+            for change in block.changes() {
+                change.transaction().map_or_else(|| place::enter(Place::Step), Transaction::enter);
+                self.changes.iter().try_for_each(|handler| handler(change, cx))?;
+            }
             place::enter(Place::Step);
             for route in self.logs.iter().filter(|route| route.skipped.get() > 0) {
                 let message = format!("skipped logs that do not fit {}: {}", route.event, route.skipped.take());
@@ -275,6 +303,16 @@ impl Chain {
             }
         }
         misfit.filter(|_| !is_handled).map_or(Ok(()), |route| route.mismatch(log))
+    }
+
+    fn handle_call(&self, call: Call<'_>, cx: &mut Context<'_>) -> Result {
+        call.transaction().enter();
+        for (route, handler) in &self.calls {
+            if self.calls.len() == 1 || route.get()?.matches(call) {
+                handler(call, cx)?;
+            }
+        }
+        Ok(())
     }
 
     fn handle_transaction(&self, transaction: Transaction<'_>, cx: &mut Context<'_>) -> Result {

@@ -5,7 +5,7 @@
 use alloy_primitives::{Address, B256, Selector};
 use serde::Serialize;
 
-use crate::evm::{Log, Transaction};
+use crate::evm::{Call, Log, Transaction};
 
 /// A sorted list of alternatives.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -96,5 +96,33 @@ impl TransactionFilter {
         self.from.admits(Some(transaction.from()))
             && self.to.admits(transaction.to())
             && self.selectors.admits(transaction.selector())
+    }
+}
+
+/// Selects calls by the account and the function called.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct CallFilter {
+    addresses: AnyOf<Address>,
+    selectors: AnyOf<Selector>,
+}
+
+impl CallFilter {
+    /// Matches every call.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Only calls to these accounts.
+    pub fn addresses(self, addresses: impl IntoIterator<Item = Address>) -> Self {
+        Self { addresses: AnyOf::new(addresses), ..self }
+    }
+
+    /// Only calls whose input starts with one of these.
+    pub fn selectors(self, selectors: impl IntoIterator<Item = impl Into<Selector>>) -> Self {
+        Self { selectors: AnyOf::new(selectors), ..self }
+    }
+
+    pub(crate) fn matches(&self, call: Call<'_>) -> bool {
+        self.addresses.admits(Some(call.address())) && self.selectors.admits(call.selector())
     }
 }

@@ -27,7 +27,7 @@
 //! | declare tables, params and the reorg hook | [`Plugin`] |
 //! | read a chain, another plugin or pushed JSON | [`Input`] |
 //! | write rows | [`Context`], [`row`] |
-//! | read blocks, logs and transactions | [`evm`] |
+//! | read blocks, logs, transactions and traces | [`evm`] |
 //! | call contracts | [`eth_call`] |
 //! | test under `cargo test` | `testing` |
 
@@ -68,8 +68,8 @@ pub mod prelude {
     pub use alloy_primitives::{Address, B256, Bytes, FixedBytes, I256, U256, address, b256};
     pub use serde_json::{Value as Json, json};
 
-    pub use crate::evm::{Block, Log, Transaction};
-    pub use crate::filter::{LogFilter, TransactionFilter};
+    pub use crate::evm::{Block, Call, Change, Log, Transaction};
+    pub use crate::filter::{CallFilter, LogFilter, TransactionFilter};
     pub use crate::row::Row;
     pub use crate::state::{Map, Stored, Sums};
     pub use crate::{BigInt, Context, Error, Plugin, Result, Timestamp, bail, eth_call, sol};

@@ -19,6 +19,10 @@ macro_rules! fields {
     )*};
 }
 
+mod trace;
+
+pub use trace::{Call, CallKind, Change, Changed};
+
 /// A block, with those of its logs and transactions that the input's filters match.
 ///
 /// From a source at `logs` detail only its number, time and hash are known, and the rest is zero.
