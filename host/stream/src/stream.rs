@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use prost::Message as _;
 use tokio::sync::watch;
 
@@ -30,6 +30,16 @@ pub(crate) struct Shared {
     pub rewriting: RwLock<()>,
     pub has_writer: AtomicBool,
     archive: RwLock<Option<Arc<dyn Archive>>>,
+    pub trims: Mutex<Trims>,
+    /// Held while a trim borrows the writer's place, so that a real writer waits and is not refused.
+    trimming: Mutex<()>,
+}
+
+/// Requests that the writer takes up with its next commit. Each is an epoch, and a position in it.
+#[derive(Default)]
+pub(crate) struct Trims {
+    pub evict: Option<(u64, u64)>,
+    pub prune: Option<(u64, u64)>,
 }
 
 impl Shared {
@@ -40,6 +50,8 @@ impl Shared {
             rewriting: RwLock::default(),
             has_writer: AtomicBool::default(),
             archive: RwLock::default(),
+            trims: Mutex::default(),
+            trimming: Mutex::default(),
         })
     }
 }
@@ -79,7 +91,31 @@ impl Stream {
 
     /// A stream has one writer at a time.
     pub fn writer(&self) -> Result<Writer> {
+        let _no_trim = self.shared.trimming.lock();
         Writer::new(self.clone(), false)
+    }
+
+    /// [`Writer::evict`] for a caller that is not the writer, and that read the messages in `epoch`.
+    ///
+    /// It is done at once if the stream has no writer, and else with that writer's next commit. It lapses
+    /// if a cut has passed below `position`. Ask again until the status shows it, as the writer may just stop.
+    pub fn evict(&self, epoch: u64, position: u64) -> Result<()> {
+        self.shared.trims.lock().evict = Some((epoch, position));
+        self.trim_if_idle()
+    }
+
+    /// [`Writer::prune`], on the terms of [`Stream::evict`].
+    pub fn prune(&self, epoch: u64, position: u64) -> Result<()> {
+        self.shared.trims.lock().prune = Some((epoch, position));
+        self.trim_if_idle()
+    }
+
+    fn trim_if_idle(&self) -> Result<()> {
+        let _alone = self.shared.trimming.lock();
+        match Writer::new(self.clone(), false) {
+            Ok(mut writer) if !writer.status().removed => writer.commit(),
+            _ => Ok(()),
+        }
     }
 
     /// Says where the messages below [`Status::first_stored`] are.

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use prost::Message as _;
 
 use crate::store::stream_key;
-use crate::stream::{CHUNKS, PAYLOADS, Reader, partition_point};
+use crate::stream::{CHUNKS, PAYLOADS, Reader, Trims, partition_point};
 use crate::txn::Publication;
 use crate::{
     Area, Cut, Digest, Error, Finality, MAX_MESSAGE_BYTES, Mark, Message, Order, Parts, Result, Root, Schema, Status,
@@ -239,6 +239,7 @@ impl Writer {
 
     /// Moves the changes so far into `txn`, which must then be committed.
     pub fn stage(&mut self, txn: &mut Txn) -> Result<()> {
+        self.take_trims()?;
         if !self.is_changed() {
             return Ok(());
         }
@@ -268,6 +269,30 @@ impl Writer {
         let mut txn = self.stream.store.begin();
         self.stage(&mut txn)?;
         txn.commit()
+    }
+
+    /// Takes up what was asked through [`Stream::evict`] and [`Stream::prune`].
+    fn take_trims(&mut self) -> Result<()> {
+        let durable = self.stream.status();
+        // Trimming reads the store, so it waits out any cut or trim that is not there yet.
+        let front = |status: &Status| (status.epoch, status.log, status.first, status.first_stored);
+        if front(&durable) != front(&self.status) {
+            return Ok(());
+        }
+        let Trims { evict, prune } = std::mem::take(&mut *self.stream.shared.trims.lock());
+        let standing = |request: Option<(u64, u64)>| {
+            let Some((epoch, position)) = request else { return Ok::<_, Error>(None) };
+            let stands = self.stored().cut_since(epoch)?.is_none_or(|cut| cut.sequence >= position);
+            Ok(stands.then_some(position.min(durable.finality.position)))
+        };
+        let (evict, prune) = (standing(evict)?, standing(prune)?);
+        if let Some(position) = prune {
+            self.prune(position)?;
+        }
+        if let Some(position) = evict {
+            self.evict(position);
+        }
+        Ok(())
     }
 
     /// Deletes what was evicted from the front and cut from the back. Says whether there was any.
