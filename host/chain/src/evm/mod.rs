@@ -17,7 +17,9 @@ use anyhow::Result;
 use bytes::Bytes;
 use weir_stream::{Chain, Filter, Message, Schema};
 
+pub use matcher::Matcher;
 pub use prune::{header_only, payload_of_view};
+pub use rows::header;
 pub use spec::{Address, CallFilter, Detail, FilterSpec, LogFilter, Selector, Topic, TransactionFilter};
 /// The generated types of `sf.ethereum.type.v2`, for code that makes blocks.
 pub use substreams_ethereum_core::pb::eth::v2 as model;
@@ -48,6 +50,10 @@ impl Chain for Evm {
 
     fn view(&self, payload: &[u8]) -> Result<Bytes> {
         rows::stored_view(payload)
+    }
+
+    fn canonical_filter(&self, json: &str) -> Result<String> {
+        Ok(FilterSpec::parse(json)?.to_json())
     }
 
     fn plugin_filter(&self, json: &str, stream: &Schema) -> Result<Arc<dyn Filter>> {

@@ -66,7 +66,8 @@ pub fn matching(payload: &[u8], matcher: &Matcher) -> Result<Option<Bytes>> {
     Ok(Some(builder.finish(header(payload)?).into()))
 }
 
-fn header(payload: &[u8]) -> Result<Header> {
+/// A block's own fields. The row's version and offsets are zero.
+pub fn header(payload: &[u8]) -> Result<Header> {
     let block = wire::Block::parse(payload)?;
     let header = wire::Header::parse(block.header.context("it has no header")?)?;
     Ok(Header {

@@ -1,0 +1,164 @@
+//! `fire-log:`, and the thread that reads a node's text for it and for `fire-exec:`.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use tokio::sync::{Mutex, OwnedMutexGuard, mpsc};
+use weir_chain::evm;
+
+use super::{Outlet, Probe, Ready};
+use crate::fire::{Item, Reader};
+
+const READ_BYTES: usize = 256 << 10;
+/// A node may take minutes to reach its first block, and adding a source must not.
+const PROBE_TIME: Duration = Duration::from_secs(5);
+
+enum Found {
+    Init(String),
+    Block(Box<Ready>, String),
+}
+
+/// The blocks of one input, read on a thread of their own.
+pub(super) struct Text {
+    found: mpsc::Receiver<Result<Found>>,
+    /// What a probe took.
+    held: Option<Result<Found>>,
+}
+
+impl Text {
+    /// Other lines go to `other`. The thread ends with the input, or at the first block that nobody takes.
+    pub fn read<R: Read>(
+        open: impl FnOnce() -> Result<R> + Send + 'static,
+        other: impl Fn(&str) + Send + 'static,
+    ) -> Self {
+        let (sender, found) = mpsc::channel(2);
+        std::thread::spawn(move || {
+            let read = || {
+                let mut reader = Reader::new(BufReader::with_capacity(READ_BYTES, open()?));
+                while let Some(item) = reader.read()? {
+                    let found = match item {
+                        Item::Init(payload_type) => Found::Init(payload_type),
+                        Item::Block(block) => {
+                            let position = reader.position();
+                            Found::Block(Ready::new(block).with_context(|| position.clone())?.into(), position)
+                        }
+                        Item::Other(line) => {
+                            other(&line);
+                            continue;
+                        }
+                    };
+                    if sender.blocking_send(Ok(found)).is_err() {
+                        break;
+                    }
+                }
+                Ok(())
+            };
+            if let Err(error) = read() {
+                let _ = sender.blocking_send(Err(error));
+            }
+        });
+        Self { found, held: None }
+    }
+
+    /// `None` if the input ends with nothing of the protocol. A fault in it is left for [`Text::next`] to report.
+    pub async fn probe(&mut self, patience: Option<Duration>) -> Option<Probe> {
+        let mut probe = None;
+        let look = async {
+            while self.held.is_none() {
+                match self.found.recv().await? {
+                    Ok(Found::Init(payload_type)) => probe = Some(Probe::before_blocks(&payload_type)),
+                    other => self.held = Some(other),
+                }
+            }
+            Some(())
+        };
+        let has_ended = tokio::time::timeout(patience.unwrap_or(Duration::MAX), look).await == Ok(None);
+        match &self.held {
+            Some(Ok(Found::Block(block, _))) => Some(block.probe()),
+            _ => probe.or((!has_ended).then(|| Probe::before_blocks(evm::PAYLOAD_TYPE))),
+        }
+    }
+
+    /// The next block, and its position. It is safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<(Ready, String)>> {
+        loop {
+            let found = if self.held.is_some() { self.held.take() } else { self.found.recv().await };
+            match found.transpose()? {
+                Some(Found::Init(_)) => {}
+                Some(Found::Block(block, position)) => return Ok(Some((*block, position))),
+                None => return Ok(None),
+            }
+        }
+    }
+
+    /// Pushes blocks until the input ends.
+    pub async fn drain(&mut self, outlet: &Outlet) -> Result<()> {
+        while let Some((block, position)) = self.next().await? {
+            outlet.push(block).await.context(position)?;
+        }
+        Ok(())
+    }
+}
+
+fn pass_over(line: &str) {
+    tracing::debug!("{line}");
+}
+
+/// There is one stdin, and what was read ahead of it must outlast a pause of its source.
+static STDIN: LazyLock<std::sync::Arc<Mutex<Text>>> =
+    LazyLock::new(|| Mutex::new(Text::read(|| Ok(io::stdin()), pass_over)).into());
+
+pub(super) struct Log {
+    path: String,
+    text: Option<OwnedMutexGuard<Text>>,
+}
+
+impl Log {
+    pub fn new(path: &str) -> Result<Self> {
+        Ok(Self { path: weir_stream::secret::expand(path)?, text: None })
+    }
+
+    fn name(&self) -> String {
+        if self.path == "-" { "stdin".into() } else { self.path.clone() }
+    }
+
+    fn text(&mut self) -> Result<&mut Text> {
+        let path = self.path.clone();
+        let text = match self.text.take() {
+            Some(text) => text,
+            None if path == "-" => STDIN.clone().try_lock_owned().ok().context("another source is reading stdin")?,
+            None => {
+                let metadata = std::fs::metadata(&path).map_err(|error| anyhow!("cannot read {path}: {error}"))?;
+                anyhow::ensure!(
+                    !metadata.is_dir(),
+                    "{path} is a folder\nhelp: `bundles:` reads a folder of dbin files"
+                );
+                // Opening a named pipe waits for its writer, so the thread does it.
+                std::sync::Arc::new(Mutex::new(Text::read(|| Ok(File::open(path)?), pass_over))).try_lock_owned()?
+            }
+        };
+        Ok(self.text.insert(text))
+    }
+
+    pub async fn probe(&mut self) -> Result<Probe> {
+        let is_file = std::path::Path::new(&self.path).is_file();
+        match self.text()?.probe((!is_file).then_some(PROBE_TIME)).await {
+            Some(probe) => Ok(probe),
+            None => bail!(
+                "{} has no FIRE lines\nhelp: give the output of a node that has Firehose's tracer on",
+                self.name()
+            ),
+        }
+    }
+
+    pub async fn run(mut self, outlet: &Outlet) -> Result<()> {
+        let name = self.name();
+        let text = self.text()?;
+        outlet.set_running().await?;
+        text.drain(outlet).await.with_context(|| name.clone())?;
+        outlet.finish(&name)
+    }
+}
