@@ -7,6 +7,7 @@ mod config;
 mod demo;
 mod evm_rpc;
 mod feeds;
+mod node;
 mod phase;
 mod source;
 

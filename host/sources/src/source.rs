@@ -9,7 +9,7 @@ use weir_chain::follow::{self, follow};
 use weir_stream::{Activity, Coverage, Digest, Order, Schema, Space, Store, Stream};
 
 use crate::feeds::{self, Feed, Probe};
-use crate::{Detail, EthCaller, SourceConfig, StartBlock, evm_rpc};
+use crate::{Detail, EthCaller, SourceConfig, StartBlock, evm_rpc, node};
 
 /// All that a running source is given.
 pub struct Context {
@@ -41,6 +41,9 @@ fn filter_streams(store: &Store, name: &str) -> Vec<Stream> {
 
 /// Checks a new source, and returns its settings with the start resolved, and its stream's schema. It stores nothing.
 pub async fn prepare(mut config: SourceConfig) -> Result<(SourceConfig, Schema)> {
+    if node::handles(&config) {
+        return node::prepare(config).await;
+    }
     let feeds = feeds::parse(&config.specs)?;
     let options = &mut config.options;
     options.check()?;
@@ -109,6 +112,9 @@ fn covering(schema: Schema, coverage: Coverage) -> Schema {
 /// Writes the source's streams until it is cancelled, its input ends, or block `to` is final.
 /// It retries what may pass, so an error means that it has halted.
 pub async fn run(cx: Context) -> Result<()> {
+    if node::handles(&cx.config) {
+        return node::run(cx).await;
+    }
     cx.config.options.check()?;
     let feeds = feeds::parse(&cx.config.specs)?;
     if let (Some(Detail::Logs), [Feed::Rpc(urls)]) = (cx.config.options.detail, &feeds[..]) {
@@ -123,11 +129,17 @@ pub async fn run(cx: Context) -> Result<()> {
 
 /// The specs, with no secret in them.
 pub fn describe(config: &SourceConfig) -> String {
+    if node::handles(config) {
+        return node::describe(config);
+    }
     config.specs.iter().map(|spec| feeds::describe(spec)).collect::<Vec<_>>().join(" ")
 }
 
 /// Voids all that a stopped source holds after `last_kept_block`, final or not. It blocks.
-pub fn rewind(store: &Store, name: &str, space: Space, _config: &SourceConfig, last_kept_block: u64) -> Result<()> {
+pub fn rewind(store: &Store, name: &str, space: Space, config: &SourceConfig, last_kept_block: u64) -> Result<()> {
+    if node::handles(config) {
+        return node::rewind(store, name, space, last_kept_block);
+    }
     let streams = filter_streams(store, name).into_iter().chain([store.stream(name)?]);
     let mut writers = streams.map(|stream| stream.writer()).collect::<Result<Vec<_>, _>>()?;
     let mut txn = store.begin();

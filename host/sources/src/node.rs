@@ -1,0 +1,267 @@
+//! The `node:URL/STREAM` source: a copy of another node's stream, with its cuts and its finality.
+//!
+//! Several SPECs name replicas of one stream, and are tried in turn. A copy of a whole
+//! stream has the same sequences and digests as the original.
+
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use url::Url;
+use weir_client::{Batch, Client, EventKind, Start, SubscribeRequest};
+use weir_stream::secret::{expand, redact};
+use weir_stream::{Area, Chain, Digest, Mark, Message, Order, Parts, Phase, Schema, Space, Store, Writer};
+
+use crate::{Context, SourceConfig, SourceOptions, StartBlock};
+
+const PREFIX: &str = "node:";
+const PLACE: &[u8] = b"upstream";
+
+/// Where the copy stands in the original. It is committed with the messages.
+#[derive(Default, Serialize, Deserialize)]
+struct Place {
+    cursor: Option<String>,
+    /// The original's sequence of the copy's first message.
+    offset: u64,
+}
+
+impl Place {
+    fn read(store: &Store, space: Space) -> Result<Self> {
+        Ok(store
+            .get(Area::Meta, &space.key(PLACE))?
+            .map(|bytes| serde_json::from_slice(&bytes))
+            .transpose()?
+            .unwrap_or_default())
+    }
+
+    fn commit(&self, space: Space, writer: &mut Writer) -> Result<()> {
+        let mut txn = writer.stream().store().begin();
+        writer.stage(&mut txn)?;
+        txn.put(Area::Meta, space.key(PLACE), serde_json::to_vec(self)?);
+        Ok(txn.commit()?)
+    }
+}
+
+pub fn handles(config: &SourceConfig) -> bool {
+    config.specs.iter().any(|spec| spec.starts_with(PREFIX))
+}
+
+/// The node's URL and the stream's name.
+fn split(spec: &str) -> Option<(String, &str)> {
+    let (address, stream) = spec.strip_prefix(PREFIX)?.trim_end_matches('/').rsplit_once('/')?;
+    let scheme = if address.contains("://") { "" } else { "http://" };
+    (!address.ends_with('/')).then(|| (format!("{scheme}{address}"), stream))
+}
+
+pub fn describe(config: &SourceConfig) -> String {
+    let one =
+        |spec: &String| split(spec).map_or(PREFIX.into(), |(url, stream)| format!("{PREFIX}{}/{stream}", redact(&url)));
+    config.specs.iter().map(one).collect::<Vec<_>>().join(" ")
+}
+
+fn connect(config: &SourceConfig) -> Result<(Client, String)> {
+    let (mut urls, mut name, mut token) = (Vec::new(), None, None);
+    for spec in &config.specs {
+        let spec = expand(spec)?;
+        let parsed = split(&spec).and_then(|(url, stream)| Some((Url::parse(&url).ok()?, stream)));
+        let (url, stream) =
+            parsed.context("a SPEC does not name a node's stream\nhelp: write each as node:http://HOST:PORT/STREAM")?;
+        ensure!(
+            name.get_or_insert_with(|| stream.to_owned()) == stream,
+            "the SPECs name different streams\nhelp: several SPECs must be replicas of one stream"
+        );
+        token = token.or(url.password().or(Some(url.username())).filter(|token| !token.is_empty()).map(str::to_owned));
+        urls.push(url.origin().ascii_serialization());
+    }
+    let client = Client::new(urls)?;
+    let client = match token {
+        Some(token) => client.with_token(&token).context("the token has characters that a header cannot hold")?,
+        None => client,
+    };
+    Ok((client, name.unwrap_or_default()))
+}
+
+fn first_block(config: &SourceConfig) -> Option<u64> {
+    match config.options.from {
+        Some(StartBlock::Number(number)) => Some(number),
+        _ => None,
+    }
+}
+
+/// The original's schema, for a copy that starts at `from`.
+fn narrowed(mut schema: Schema, from: Option<u64>) -> Schema {
+    if let Some(from) = from {
+        schema.seed = Digest::of([&schema.seed[..], &from.to_be_bytes()]).to_bytes();
+        schema.coverage.get_or_insert_default().first_block = from;
+    }
+    schema
+}
+
+pub async fn prepare(mut config: SourceConfig) -> Result<(SourceConfig, Schema)> {
+    let SourceOptions { from, to, .. } = config.options;
+    ensure!(
+        config.options == SourceOptions { from, to, ..Default::default() },
+        "a node: source takes only --from and --to"
+    );
+    let (client, name) = connect(&config)?;
+    let info = client.info(&name).await.map_err(|error| match error {
+        weir_client::Error::Unreachable(_) => {
+            anyhow!("{}: {error}\nhelp: check that it runs, and that this is its --grpc address", describe(&config))
+        }
+        refused => refused.into(),
+    })?;
+    let mut schema = info.schema.context("the server gave no schema")?;
+    weir_stream::check_tables(&schema.tables)
+        .map_err(|reason| anyhow!("the server's schema is not valid: {reason}"))?;
+    ensure!(
+        schema.order() == Order::Block || (from, to) == (None, None),
+        "--from and --to need a stream that follows one chain"
+    );
+    let from = from.map(|from| match from {
+        StartBlock::Number(number) => number,
+        StartBlock::BehindHead(offset) => {
+            info.progress.and_then(|head| head.number()).unwrap_or(0).saturating_sub(offset).max(schema.first_block())
+        }
+    });
+    ensure!(
+        from.is_none_or(|from| from >= schema.first_block()),
+        "`{name}` starts at block {}\nhelp: pass that or a later --from",
+        schema.first_block()
+    );
+    config.options.from = from.filter(|from| *from > schema.first_block()).map(Into::into);
+    if schema.lane.is_empty() {
+        schema.lane = Space::random().key(&[]).into();
+    }
+    let from = first_block(&config);
+    Ok((config, narrowed(schema, from)))
+}
+
+pub async fn run(cx: Context) -> Result<()> {
+    let (client, stream) = connect(&cx.config)?;
+    let writer = cx.store.stream(&cx.name)?.writer()?;
+    let chain = weir_chain::chain(&writer.status().schema.payload_type);
+    let mut copy = Copy { writer, chain, place: Place::read(&cx.store, cx.space)?, from: first_block(&cx.config) };
+    let start = match (&copy.place.cursor, copy.writer.status().length) {
+        (Some(cursor), _) => Some(Start::Cursor(cursor.clone())),
+        (None, 0) => copy.from.map(Start::Block),
+        (None, length) => Some(Start::Sequence(copy.place.offset + length)),
+    };
+    let mut reader = client.subscribe(SubscribeRequest { stream, start, ..SubscribeRequest::default() });
+    while cx.config.options.to.is_none_or(|to| copy.writer.status().finality.mark.number() < Some(to)) {
+        let batch = match cx.cancel.run_until_cancelled(reader.next_or_lost()).await {
+            None | Some(Ok(None)) => break,
+            Some(Ok(Some(batch))) => batch,
+            Some(Err(lost @ weir_client::Error::Unreachable(_))) => {
+                cx.activity.fail(Phase::Retrying, &lost.into());
+                continue;
+            }
+            Some(Err(refused)) => bail!(refused),
+        };
+        let space = cx.space;
+        copy = tokio::task::spawn_blocking(move || copy.apply(batch, space).map(|()| copy)).await??;
+        cx.activity.enter(Phase::Running);
+    }
+    Ok(())
+}
+
+struct Copy {
+    writer: Writer,
+    chain: Option<Arc<dyn Chain>>,
+    place: Place,
+    from: Option<u64>,
+}
+
+impl Copy {
+    /// Commits all of the batch, or none of it.
+    fn apply(&mut self, batch: Batch, space: Space) -> Result<()> {
+        // A new schema comes before the cut that makes room for it.
+        let mut announced = None;
+        for event in batch.events {
+            match event.kind {
+                EventKind::Schema(schema) => announced = Some(schema),
+                EventKind::Invalidate(cut) if cut.below_final => {
+                    self.writer.rewind(self.own(cut.sequence), &cut.kept)?
+                }
+                EventKind::Invalidate(cut) => self.writer.cut(self.own(cut.sequence), &cut.kept)?,
+                EventKind::Data { message, .. } => {
+                    self.adopt(announced.take())?;
+                    self.append(message)?;
+                }
+                EventKind::Heartbeat(progress) => self.writer.advance(&progress),
+                EventKind::Finalize { position, mark } => self.writer.finalize(self.own(position), &mark)?,
+            }
+            // Without a message, a cursor could lie before the block that the copy starts at.
+            let has_started = self.from.is_none() || self.writer.status().length > 0;
+            self.place.cursor = Some(event.cursor).filter(|cursor| has_started && !cursor.is_empty());
+        }
+        self.adopt(announced)?;
+        self.writer.inherit(batch.roots);
+        if self.writer.is_changed() { self.place.commit(space, &mut self.writer) } else { Ok(()) }
+    }
+
+    fn own(&self, sequence: u64) -> u64 {
+        sequence.saturating_sub(self.place.offset)
+    }
+
+    fn adopt(&mut self, schema: Option<Arc<Schema>>) -> Result<()> {
+        let Some(schema) = schema else { return Ok(()) };
+        let status = self.writer.status();
+        // Each replica has a lane of its own, for the same blocks.
+        let schema = Schema { lane: status.schema.lane.clone(), ..narrowed(Arc::unwrap_or_clone(schema), self.from) };
+        weir_stream::check_tables(&schema.tables)
+            .map_err(|reason| anyhow!("the server's schema is not valid: {reason}"))?;
+        ensure!(
+            schema.payload_type == status.schema.payload_type
+                && (status.length == 0 || schema.can_read(&status.schema)),
+            "the upstream stream's schema no longer fits the messages copied from it\nhelp: remove this source, and add it again"
+        );
+        self.writer.set_schema(schema);
+        Ok(())
+    }
+
+    fn append(&mut self, message: Message) -> Result<()> {
+        if message.mark.number() < self.from {
+            return Ok(());
+        }
+        let status = self.writer.status();
+        if self.from.is_some() && status.length == 0 {
+            self.place.offset = message.sequence;
+        }
+        let Message { sequence, mark, digest, payload, .. } = message;
+        ensure!(
+            sequence == self.place.offset + status.length,
+            "the server sent sequence {sequence} where {} was due",
+            self.place.offset + status.length
+        );
+        if status.schema.has_records() {
+            weir_stream::check_records(&status.schema.tables, &payload)
+                .with_context(|| format!("message {sequence} is not valid"))?;
+        }
+        let view = self
+            .chain
+            .as_ref()
+            .map(|chain| chain.view(&payload))
+            .transpose()
+            .with_context(|| format!("message {sequence} is not a valid block"))?;
+        self.writer.append(mark, payload, view.unwrap_or_else(Bytes::new))?;
+        ensure!(
+            self.from.is_some() || [Digest::default(), self.writer.status().digest].contains(&digest),
+            "message {sequence} does not follow from those copied before it\nhelp: `weir source rewind` to an earlier block, or add the source again"
+        );
+        Ok(())
+    }
+}
+
+pub fn rewind(store: &Store, name: &str, space: Space, last_kept_block: u64) -> Result<()> {
+    let stream = store.stream(name)?;
+    ensure!(
+        stream.status().schema.order() == Order::Block,
+        "it does not follow one chain\nhelp: remove the source, and add it again"
+    );
+    let length = stream.seek_block(last_kept_block.saturating_add(1))?;
+    let last = length.checked_sub(1).map(|last| stream.message(last, Parts::View)).transpose()?.flatten();
+    let mut writer = stream.writer()?;
+    writer.rewind(length, &last.map_or_else(Mark::default, |last| last.mark))?;
+    Place { cursor: None, ..Place::read(store, space)? }.commit(space, &mut writer)
+}
