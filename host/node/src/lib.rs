@@ -1,1 +1,16 @@
-//! The weir node.
+//! The weir node and its command line.
+//!
+//! - `graph` runs the sources, plugins and sinks, and changes them.
+//! - `server` offers that over gRPC, HTTP and the admin socket.
+//! - `cli` is the `weir` program: a node for `serve` and `run`, and otherwise a client of one.
+
+mod cli;
+mod command;
+mod graph;
+mod push;
+mod server;
+
+pub use cli::main;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

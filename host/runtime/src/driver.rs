@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::runtime::Handle as Tokio;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
-use weir_stream::{Activity, Phase, Status};
+use weir_stream::{Activity, Mark, Phase, Status};
 
 use crate::{Environment, Halt, Loaded, Logs, Pipeline, Plugin, Record, Replayed, Turn, Wiring};
 
@@ -27,6 +27,15 @@ pub enum Probation {
     Waiting,
     /// The old version took over again.
     Failed(String),
+}
+
+/// A hot swap, and the place from which its version applies.
+#[derive(Debug, Clone)]
+pub struct Swapped {
+    pub version: u32,
+    pub probation: Probation,
+    pub after: Mark,
+    pub first_sequence: u64,
 }
 
 /// A running plugin. Its methods wait for the step in hand.
@@ -71,7 +80,7 @@ impl Handle {
                 outcome.unwrap_or_else(|_| Err(anyhow!("weir's own code panicked; the node's log has the details")))
             {
                 activity.fail(Phase::Halted, &error);
-                tracing::debug!("plugin `{name}` ended: {error:#}");
+                tracing::warn!(target: "weir_halts", "plugin `{name}` is not running: {error:#}");
             }
         })?;
         Ok(handle)
@@ -104,10 +113,11 @@ impl Handle {
         self.ask(|driver| task(&mut driver.plugin)).await
     }
 
-    /// Returns the new version's number, and how its first step went if one was waiting.
-    pub async fn swap(&self, loaded: Loaded, wiring: Wiring) -> Result<(u32, Probation)> {
+    /// Answers once the new version has had its first step, if one is waiting.
+    pub async fn swap(&self, loaded: Loaded, wiring: Wiring) -> Result<Swapped> {
         self.ask(move |driver| {
             let number = driver.plugin.swap(loaded, &wiring)?;
+            let before = driver.plugin.live().output().status();
             driver.retry = Retry::default();
             driver.turn()?;
             driver.plugin.live().flush()?;
@@ -116,7 +126,10 @@ impl Handle {
                 None if driver.plugin.live().candidate().is_some() => Probation::Waiting,
                 None => Probation::Passed,
             };
-            Ok((number, probation))
+            let range = driver.plugin.live().ranges().last().filter(|range| range.version == number).cloned();
+            let (after, first_sequence) =
+                range.map_or((before.progress.clone(), before.length), |range| (range.after, range.first_sequence));
+            Ok(Swapped { version: number, probation, after, first_sequence })
         })
         .await
     }
@@ -365,7 +378,7 @@ impl Driver {
         );
         let halt = if self.plugin.is_stale() { shadow_halt } else { self.plugin.live().halt().cloned() };
         if let Some(new) = halt.as_ref().filter(|_| halt != self.shown_halt) {
-            tracing::warn!("plugin `{}` halted: {}", self.plugin.record().name, new.reason);
+            tracing::warn!(target: "weir_halts", "plugin `{}` halted: {}", self.plugin.record().name, new.reason);
         }
         self.shown_halt.clone_from(&halt);
         let live = self.plugin.live();

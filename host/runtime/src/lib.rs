@@ -17,7 +17,7 @@ mod record;
 mod sandbox;
 mod state;
 
-pub use driver::{Handle, Probation};
+pub use driver::{Handle, Probation, Swapped};
 pub use logs::{Level, LogLine, Logs};
 pub use manifest::{Input, InputKind, Manifest};
 pub use pipeline::{Halt, Pipeline, Range, Turn};

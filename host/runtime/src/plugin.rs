@@ -50,6 +50,11 @@ impl Loaded {
         const_hex::encode(Digest::of([&self.module[..]]).0)
     }
 
+    /// Fails if a plugin could not be made of it with these inputs.
+    pub fn check(&self, environment: &Environment, wiring: &Wiring) -> Result<()> {
+        wiring.check(environment, self).map(drop)
+    }
+
     fn version(&self, number: u32) -> Version {
         let manifest = self.program.manifest();
         let label = format!("{} {}", manifest.name, manifest.version);

@@ -55,6 +55,9 @@ impl Record {
     }
 
     pub fn find(store: &Store, name: &str) -> Result<Option<Self>> {
+        if weir_stream::check_name(name).is_err() {
+            return Ok(None);
+        }
         Ok(store
             .get(Area::Meta, format!("{PREFIX}{name}").as_bytes())?
             .map(|bytes| serde_json::from_slice(&bytes))

@@ -1,0 +1,5 @@
+//! The `node` command.
+
+fn main() -> std::process::ExitCode {
+    weir_node::main()
+}

@@ -1,0 +1,125 @@
+//! The `weir` program. Reports go to stdout; progress, logs and errors go to stderr.
+
+mod connection;
+mod parts;
+mod plugin;
+mod progress;
+mod render;
+mod run;
+mod serve;
+mod stream;
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+use crate::command::Command;
+
+/// Streams blockchain and off-chain data through WebAssembly plugins
+#[derive(Parser)]
+#[command(name = "weir", version)]
+struct Cli {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// The folder that holds streams, state and the admin socket
+    #[arg(long, global = true, env = "WEIR_DATA_DIR", default_value = ".weir", value_name = "DIR")]
+    pub data_dir: PathBuf,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Run a node, and resume all that its data folder holds
+    Serve(serve::Serve),
+    /// Run one plugin from one source into one sink, with no server
+    Run(Box<run::Run>),
+    /// Show what the node is doing
+    Status,
+    /// Bring data in
+    #[command(subcommand)]
+    Source(parts::Source),
+    /// Write, load and swap plugins
+    #[command(subcommand)]
+    Plugin(plugin::Plugin),
+    /// Deliver a stream
+    #[command(subcommand)]
+    Sink(parts::Sink),
+    /// Look at streams
+    #[command(subcommand)]
+    Stream(stream::Stream),
+}
+
+pub fn main() -> ExitCode {
+    let Cli { action, global } = Cli::parse();
+    // `run` reports a halt itself, as its error.
+    let level = if matches!(action, Action::Serve(_)) { "warn,weir=info" } else { "warn,weir_halts=off" };
+    let filter = EnvFilter::try_from_env("WEIR_LOG").unwrap_or_else(|_| EnvFilter::new(level));
+    let stderr = std::io::stderr;
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(stderr)
+        .with_ansi(stderr().is_terminal())
+        .with_target(false)
+        .init();
+
+    match execute(action, &global) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if weir_sinks::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", render::error(&error));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn execute(action: Action, global: &Global) -> Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(async {
+        match action {
+            Action::Serve(serve) => serve.execute(global).await,
+            Action::Run(run) => run.execute(global).await,
+            Action::Status => global.report(Command::Status, render::status).await,
+            Action::Source(source) => source.execute(global).await,
+            Action::Plugin(plugin) => plugin.execute(global).await,
+            Action::Sink(sink) => sink.execute(global).await,
+            Action::Stream(stream) => stream.execute(global).await,
+        }
+    });
+    // All that matters is committed by now. Garbage collection goes on at the next start.
+    runtime.shutdown_background();
+    result
+}
+
+/// Resolves on Ctrl-C or SIGTERM. A second signal ends the process at once, which loses nothing.
+fn interrupted() -> Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut either = async move || {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    };
+    let first = tokio_util::sync::CancellationToken::new();
+    let seen = first.clone();
+    tokio::spawn(async move {
+        either().await;
+        seen.cancel();
+        either().await;
+        std::process::exit(1);
+    });
+    Ok(first.cancelled_owned())
+}

@@ -1,0 +1,214 @@
+//! The running graph of sources, plugins and sinks, and the commands that change it.
+//!
+//! The store is the one source of truth. A change is committed first and started second,
+//! so a restart resumes whatever a command has acknowledged.
+
+mod catalogue;
+mod plugins;
+mod report;
+mod sinks;
+mod sources;
+mod task;
+mod wiring;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+use weir_firehose::archive::Archives;
+use weir_runtime::{Engine, Environment, Handle, Loader, Program, Record, Settings};
+use weir_stream::Store;
+
+use crate::command::{Command, Kind};
+use crate::push::Inbox;
+pub use catalogue::{Entry, SinkRecord, SourceRecord};
+pub use plugins::swap;
+pub use task::Task;
+pub use wiring::{logs_filter, readers};
+
+pub struct Node {
+    pub store: Store,
+    archives: Arc<Archives>,
+    /// What every plugin runs in.
+    pub environment: Environment,
+    /// Cancelled when the node shuts down.
+    pub stop: CancellationToken,
+    /// Where it listens, for `weir status`.
+    pub addresses: OnceLock<Value>,
+    /// Held by each command that changes the graph.
+    changing: tokio::sync::Mutex<()>,
+    sources: Mutex<BTreeMap<String, Task>>,
+    inboxes: Mutex<BTreeMap<String, Inbox>>,
+    plugins: Mutex<BTreeMap<String, Handle>>,
+    sinks: Mutex<BTreeMap<String, Task>>,
+}
+
+/// Runs work that waits on the disk or the CPU.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// An engine that is made when the first module is loaded, since many commands load none.
+pub struct LazyEngine {
+    cache: Option<PathBuf>,
+    engine: OnceLock<Result<Engine, String>>,
+}
+
+impl LazyEngine {
+    /// The compile cache is `WEIR_CACHE_DIR`, or else in `data`.
+    pub fn new(data: Option<&Path>) -> Self {
+        let cache = std::env::var_os("WEIR_CACHE_DIR").map(PathBuf::from).or(data.map(|data| data.join("cache")));
+        Self { cache: cache.map(|cache| cache.join("compiled")), engine: OnceLock::new() }
+    }
+}
+
+impl Loader for LazyEngine {
+    fn load(&self, module: &[u8], settings: &Settings) -> Result<Arc<dyn Program>> {
+        let engine =
+            self.engine.get_or_init(|| Engine::new(self.cache.as_deref()).map_err(|error| format!("{error:#}")));
+        engine
+            .as_ref()
+            .map_err(|error| anyhow::anyhow!("cannot start the WebAssembly engine: {error}"))?
+            .load(module, settings)
+    }
+}
+
+impl Node {
+    /// Opens the data folder, and starts nothing.
+    pub async fn open(data: &Path, archive: Option<String>) -> Result<Arc<Self>> {
+        let path = data.to_owned();
+        let store = blocking(move || Ok(Store::open(&path)?)).await?;
+        let archived = store.clone();
+        let archives = blocking(move || Archives::attach(&archived, archive.as_deref())).await?;
+        let stop = CancellationToken::new();
+        let mut environment =
+            Environment::new(store.clone(), Arc::new(LazyEngine::new(Some(data))), weir_chain::chains());
+        environment.callers = Some(wiring::callers(store.clone()));
+        environment.stop = stop.clone();
+        Ok(Arc::new(Self {
+            store,
+            archives,
+            environment,
+            stop,
+            addresses: OnceLock::new(),
+            changing: tokio::sync::Mutex::default(),
+            sources: Mutex::default(),
+            inboxes: Mutex::default(),
+            plugins: Mutex::default(),
+            sinks: Mutex::default(),
+        }))
+    }
+
+    /// Starts all that the store lists.
+    pub fn resume(&self) -> Result<()> {
+        for record in SourceRecord::all(&self.store)?.into_iter().filter(|record| !record.paused) {
+            self.start_source(record);
+        }
+        for record in Record::all(&self.store)? {
+            self.start_plugin(record, false)?;
+        }
+        for record in SinkRecord::all(&self.store)?.into_iter().filter(|record| !record.paused) {
+            self.start_sink(record, None, false)?;
+        }
+        self.collect_garbage();
+        Ok(())
+    }
+
+    /// Looks after the archive until the node stops. With `merge`, final blocks move there.
+    pub fn start_archiving(&self, merge: bool) {
+        tokio::spawn(self.stop.clone().run_until_cancelled_owned(self.archives.clone().run(merge)));
+    }
+
+    /// Stops everything, once each part has committed what it had done.
+    pub async fn shut_down(&self) {
+        self.stop.cancel();
+        let tasks: Vec<Task> = [&self.sources, &self.sinks]
+            .iter()
+            .flat_map(|tasks| std::mem::take(&mut *tasks.lock()).into_values())
+            .collect();
+        let plugins = std::mem::take(&mut *self.plugins.lock());
+        for task in tasks {
+            task.stop().await;
+        }
+        for plugin in plugins.into_values() {
+            plugin.stop().await;
+        }
+    }
+
+    pub async fn execute(&self, command: Command, module: Bytes) -> Result<Value> {
+        match command {
+            Command::Status => self.status(),
+            Command::List { kind } => Ok(self.list(kind)?.into()),
+            Command::Pause { kind, name, paused } => {
+                let _alone = self.changing.lock().await;
+                match kind {
+                    Kind::Source => self.pause_source(&name, paused).await?,
+                    Kind::Plugin => self.pause_plugin(&name, paused).await?,
+                    Kind::Sink => self.pause_sink(&name, paused).await?,
+                }
+                Ok(json!({"name": name, "paused": paused}))
+            }
+            Command::Remove { kind, name } => {
+                let _alone = self.changing.lock().await;
+                let mut warning = None;
+                if kind != Kind::Sink {
+                    self.check_unread(kind, &name)?;
+                }
+                match kind {
+                    Kind::Source => self.remove_source(&name).await?,
+                    Kind::Plugin => self.remove_plugin(&name).await?,
+                    Kind::Sink => warning = self.remove_sink(&name).await?,
+                }
+                self.collect_garbage();
+                Ok(json!({"name": name, "warning": warning}))
+            }
+            Command::SourceAdd { name, config } => self.add_source(name, config).await,
+            Command::SourceRewind { name, keep_block, cascade } => self.rewind_source(name, keep_block, cascade).await,
+            Command::PluginLoad { name, options, replay } => self.load_plugin(name, module, options, replay).await,
+            Command::PluginRollback { name, version, replay } => self.roll_back_plugin(name, version, replay).await,
+            Command::PluginCancelReplay { name } => {
+                self.plugin(&name)?.cancel_replay().await.map(|()| json!({"name": name}))
+            }
+            Command::PluginInspect { name } => self.inspect_plugin(&name).await,
+            Command::PluginLogs { name, since } => Ok(serde_json::to_value(self.plugin(&name)?.logs().since(since))?),
+            Command::SinkAdd { name, input, config } => self.add_sink(name, input, config).await,
+            Command::SinkReset { name } => self.reset_sink(&name).await,
+            Command::StreamList => Ok(self.store.streams().iter().map(report::stream).collect()),
+            Command::StreamInfo { name } => Ok(report::stream(&self.store.stream(&name)?)),
+            Command::StreamSchema { name } => {
+                Ok(weir_stream::json::describe_schema(&self.store.stream(&name)?.status().schema))
+            }
+        }
+    }
+
+    pub fn collect_garbage(&self) {
+        let store = self.store.clone();
+        tokio::task::spawn_blocking(move || store.collect_garbage().inspect_err(|error| tracing::error!("{error}")));
+    }
+
+    fn check_unread(&self, kind: Kind, name: &str) -> Result<()> {
+        let readers = wiring::readers(&self.store, name, true)?;
+        ensure!(
+            readers.is_empty(),
+            "cannot remove {kind} `{name}`: it is read by {}\nhelp: remove those first",
+            wiring::list(&readers)
+        );
+        Ok(())
+    }
+
+    /// Refuses a change that may cut final data from under readers, unless the user has accepted that.
+    fn check_cascade(&self, name: &str, cascade: bool) -> Result<Vec<String>> {
+        let readers = wiring::readers(&self.store, name, false)?;
+        ensure!(
+            cascade || readers.is_empty(),
+            "this may remove final data, which is read by {}\nhelp: pass --cascade; those plugins then rebuild, and an external sink that loses rows halts until `weir sink reset`",
+            wiring::list(&readers)
+        );
+        Ok(readers.iter().map(|(kind, name)| format!("{kind} {name}")).collect())
+    }
+}
