@@ -13,6 +13,20 @@ pub struct SourceConfig {
     pub options: SourceOptions,
 }
 
+impl SourceConfig {
+    /// Makes relative paths absolute, since the node may run in another folder than the command.
+    pub fn anchored(mut self) -> Result<Self> {
+        for spec in &mut self.specs {
+            if let Some((kind @ ("bundles" | "fire-log"), path)) = spec.split_once(':')
+                && !(matches!(path, "" | "-") || path.contains("://") || path.starts_with("${"))
+            {
+                *spec = format!("{kind}:{}", std::path::absolute(path)?.display());
+            }
+        }
+        Ok(self)
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, clap::Args)]
 #[serde(default)]
 pub struct SourceOptions {

@@ -1,22 +1,35 @@
 //! Turns a source's specs into feeds, and races them.
 
-use anyhow::{Context as _, Result, bail, ensure};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
 use futures::future::select_all;
-use weir_chain::evm::PAYLOAD_TYPE;
-use weir_chain::follow::Follower;
-use weir_stream::{Activity, Phase, secret};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+use weir_chain::evm::{self, PAYLOAD_TYPE};
+use weir_chain::follow::{Follower, follow};
+use weir_firehose::feeds as firehose;
+use weir_stream::{Activity, Phase, Writer, secret};
 
 use crate::demo::Demo;
 use crate::phase::{Needs, mirror};
-use crate::{Context, SourceOptions, evm_rpc};
+use crate::{Context, Detail, SourceOptions, StartBlock, evm_rpc};
 
 const KINDS: &str =
     "demo, evm-rpc:URL, firehose:URL, fire-log:FILE, fire-exec:COMMAND, bundles:DIR_OR_URL, node:URL/STREAM or push";
+
+/// A probe may launch a node or take from stdin, so the feed that made it is kept for the source's first run.
+static PROBED: Mutex<BTreeMap<String, Box<firehose::Feed>>> = Mutex::new(BTreeMap::new());
+const PROBED_LIFETIME: Duration = Duration::from_secs(600);
 
 pub enum Feed {
     Demo(Demo),
     /// All of a source's endpoints, which stand in for one another.
     Rpc(Vec<String>),
+    /// With its spec.
+    Firehose(String, Box<firehose::Feed>),
 }
 
 /// What a feed knows of its chain before anything is stored.
@@ -25,14 +38,14 @@ pub struct Probe {
     /// Empty if the feed cannot tell.
     pub chain_id: String,
     pub detail: String,
-    /// Where it starts unless told otherwise. With none, at whichever block comes first.
+    /// Where it starts by itself, if it does and that is known yet.
     pub first: Option<u64>,
     pub head: Option<u64>,
 }
 
 impl Probe {
     pub fn evm(chain_id: String, head: u64) -> Self {
-        Self { payload_type: PAYLOAD_TYPE.into(), chain_id, detail: "full".into(), first: Some(0), head: Some(head) }
+        Self { payload_type: PAYLOAD_TYPE.into(), chain_id, detail: "full".into(), first: None, head: Some(head) }
     }
 }
 
@@ -46,7 +59,7 @@ pub fn describe(spec: &str) -> String {
     match (rpc_url(spec), spec.split(':').next()) {
         (Some(url), _) => format!("evm-rpc:{}", secret::redact(&secret::expand(url).unwrap_or_default())),
         (_, Some("demo")) => format!("{spec} (synthetic)"),
-        _ => "…".into(),
+        _ => firehose::describe(spec),
     }
 }
 
@@ -58,6 +71,13 @@ pub fn parse(specs: &[String]) -> Result<Vec<Feed>> {
     }
     for spec in specs.iter().filter(|spec| rpc_url(spec).is_none()) {
         match spec.split_once(':').unwrap_or((spec, "")) {
+            _ if firehose::handles(spec) => {
+                let probed = PROBED.lock().remove(spec);
+                feeds.push(Feed::Firehose(
+                    spec.clone(),
+                    probed.map_or_else(|| firehose::Feed::new(spec).map(Box::new), Ok)?,
+                ));
+            }
             ("demo", options) => {
                 ensure!(
                     specs.len() == 1,
@@ -77,30 +97,73 @@ pub fn parse(specs: &[String]) -> Result<Vec<Feed>> {
 }
 
 impl Feed {
-    pub async fn probe(&self, options: &SourceOptions) -> Result<Probe> {
+    /// Only `--from` says where an endpoint or the demo starts.
+    pub fn starts_anywhere(&self) -> bool {
+        !matches!(self, Self::Firehose(..))
+    }
+
+    pub async fn probe(self, options: &SourceOptions) -> Result<Probe> {
         match self {
             Self::Demo(demo) => Ok(Probe::evm(demo.chain_id(), 0)),
-            Self::Rpc(urls) => evm_rpc::probe(urls, options).await,
+            Self::Rpc(urls) => evm_rpc::probe(&urls, options).await,
+            Self::Firehose(spec, mut feed) => {
+                let from = match options.from {
+                    Some(StartBlock::Number(number)) => Some(number),
+                    _ => None,
+                };
+                let firehose::Probe { payload_type, mut detail, first } = feed.probe(from).await?;
+                if options.detail == Some(Detail::Full) {
+                    detail = evm::Detail::Full.to_string();
+                }
+                PROBED.lock().insert(spec.clone(), feed);
+                tokio::spawn(async move {
+                    tokio::time::sleep(PROBED_LIFETIME).await;
+                    PROBED.lock().remove(&spec);
+                });
+                Ok(Probe { payload_type, chain_id: String::new(), detail, first, head: None })
+            }
         }
     }
 
-    /// Returns when its input ends, or it cannot go on.
-    async fn run(&self, cx: &Context, follower: Follower, activity: &Activity) -> Result<()> {
-        match self {
-            Self::Demo(demo) => demo.run(follower, activity).await,
-            Self::Rpc(urls) => evm_rpc::feed(urls, cx, follower, activity).await,
-        }
+    /// Returns when its input ends, it cannot go on, or after `stop`.
+    async fn run(self, cx: &Context, follower: Follower, activity: &Activity, stop: &CancellationToken) -> Result<()> {
+        let ran = match self {
+            Self::Demo(demo) => stop.run_until_cancelled(demo.run(follower, activity)).await,
+            Self::Rpc(urls) => stop.run_until_cancelled(evm_rpc::feed(&urls, cx, follower, activity)).await,
+            Self::Firehose(_, feed) => Some(feed.run(follower, activity.clone(), stop.clone()).await),
+        };
+        ran.unwrap_or(Ok(()))
     }
 }
 
+/// Runs the feeds into `writer`, and gives each the time to wind down: a node prints a block only once.
+pub async fn run(feeds: Vec<Feed>, cx: &Context, writer: Writer) -> Result<()> {
+    let stop = cx.cancel.child_token();
+    let ((hand_over, follower), (report, outcome)) = (oneshot::channel(), oneshot::channel());
+    let following = async {
+        let _stop_feeds = stop.drop_guard_ref();
+        follow(writer, cx.follow_options(), async |follower| {
+            let _ = hand_over.send(follower);
+            outcome.await?
+        })
+        .await
+    };
+    let feeding = async {
+        if let Ok(follower) = follower.await {
+            let _ = report.send(race(feeds, cx, follower, &stop).await);
+        }
+    };
+    tokio::join!(following, feeding).0
+}
+
 /// Runs the feeds until none is left. It fails if the last to stop did.
-pub async fn race(feeds: &[Feed], cx: &Context, follower: Follower) -> Result<()> {
+async fn race(feeds: Vec<Feed>, cx: &Context, follower: Follower, stop: &CancellationToken) -> Result<()> {
     let activities: Vec<Activity> = feeds.iter().map(|_| Activity::default()).collect();
     let all = async {
-        let mut running: Vec<_> = (feeds.iter().zip(&activities))
+        let mut running: Vec<_> = (feeds.into_iter().zip(&activities))
             .map(|(feed, activity)| {
                 let follower = follower.clone();
-                Box::pin(async move { (feed.run(cx, follower, activity).await, activity) })
+                Box::pin(async move { (feed.run(cx, follower, activity, stop).await, activity) })
             })
             .collect();
         let mut halted = Vec::new();
@@ -108,8 +171,7 @@ pub async fn race(feeds: &[Feed], cx: &Context, follower: Follower) -> Result<()
             let ((ended, activity), _, rest) = select_all(running).await;
             running = rest;
             match ended {
-                _ if running.is_empty() && halted.is_empty() => return ended,
-                _ if running.is_empty() => return ended.with_context(|| format!("after {}", halted.join("; "))),
+                _ if running.is_empty() => return ended,
                 Ok(()) => activity.enter(Phase::Done),
                 Err(error) => {
                     tracing::warn!(source = cx.name, "a feed halted, and the others go on: {error:#}");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result, bail, ensure};
 use tokio_util::sync::CancellationToken;
 use weir_chain::evm::{self, FilterSpec};
-use weir_chain::follow::{self, follow};
+use weir_chain::follow;
 use weir_stream::{Activity, Coverage, Digest, Order, Schema, Space, Store, Stream};
 
 use crate::feeds::{self, Feed, Probe};
@@ -25,7 +25,8 @@ pub struct Context {
 impl Context {
     pub(crate) fn follow_options(&self) -> follow::Options {
         let options = &self.config.options;
-        follow::Options { to: options.to, adopt_start: options.from.is_none(), space: self.space, on_forked: None }
+        let on_forked = Some(weir_firehose::forked::keeper(&self.name));
+        follow::Options { to: options.to, adopt_start: options.from.is_none(), space: self.space, on_forked }
     }
 
     /// The streams that hold a filter's logs each.
@@ -52,13 +53,14 @@ pub async fn prepare(mut config: SourceConfig) -> Result<(SourceConfig, Schema)>
         !logs_only || supports_logs_detail(&config.specs),
         "only `evm-rpc` can fetch logs alone\nhelp: leave out --detail"
     );
+    let genesis = feeds.iter().any(Feed::starts_anywhere).then_some(0);
     let mut probes = Vec::new();
-    for feed in &feeds {
+    for feed in feeds {
         probes.push(feed.probe(options).await?);
     }
     let probe = probes.into_iter().try_fold(None, |known, probe| agree(known, probe).map(Some))?.context("no feed")?;
     let first = match options.from {
-        None => probe.first,
+        None => probe.first.or(genesis),
         Some(StartBlock::Number(number)) => Some(number),
         Some(StartBlock::BehindHead(offset)) => {
             let head = probe.head.context("this source cannot tell its head\nhelp: pass a number to --from")?;
@@ -92,7 +94,9 @@ fn agree(known: Option<Probe>, new: Probe) -> Result<Probe> {
         ("detail", &known.detail, &new.detail),
     ] {
         if one != other && !one.is_empty() && !other.is_empty() {
-            bail!("the specs differ in their {what}: {one} and {other}\nhelp: add them as separate sources");
+            bail!(
+                "the specs differ in their {what}: {one} and {other}\nhelp: add them as separate sources, or to race traced blocks with others, pass --detail full"
+            );
         }
     }
     Ok(Probe {
@@ -120,11 +124,7 @@ pub async fn run(cx: Context) -> Result<()> {
     if let (Some(Detail::Logs), [Feed::Rpc(urls)]) = (cx.config.options.detail, &feeds[..]) {
         return evm_rpc::run_logs(urls, &cx).await;
     }
-    let writer = cx.store.stream(&cx.name)?.writer()?;
-    follow(writer, cx.follow_options(), async |follower| {
-        cx.cancel.run_until_cancelled(feeds::race(&feeds, &cx, follower)).await.unwrap_or(Ok(()))
-    })
-    .await
+    feeds::run(feeds, &cx, cx.store.stream(&cx.name)?.writer()?).await
 }
 
 /// The specs, with no secret in them.

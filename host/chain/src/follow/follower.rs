@@ -1,6 +1,7 @@
 //! The handle through which feeds reach one fork tree, and the thread that stores its decisions.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -14,6 +15,9 @@ use super::{ForkTree, Header, OnForked, Placed, Step};
 const QUEUE_BYTES: usize = 8 << 20;
 /// What a block costs the queue beside its body.
 const BLOCK_OVERHEAD: usize = 512;
+
+/// Evictions and prunings wait for the writer's next commit, so an idle one commits this often.
+const IDLE_COMMIT: Duration = Duration::from_secs(1);
 
 /// A block as it is stored.
 #[derive(Debug, Clone, PartialEq)]
@@ -78,7 +82,14 @@ pub async fn follow<Feeds: Future<Output = Result<()>>>(
     let state = State { adopt_start: adopt_start && tree.tip().is_none(), tree };
     let room = Arc::new(Semaphore::new(QUEUE_BYTES));
     let follower = Follower { state: Arc::new(Mutex::new(state)), commands: commands.clone(), room, stream, to };
+    let nudge = async {
+        loop {
+            tokio::time::sleep(IDLE_COMMIT).await;
+            let _ = commands.send(Command::Record(Vec::new(), None));
+        }
+    };
     let fed = tokio::select! {
+        never = nudge => never,
         ended = &mut recording => return ended?.map(drop),
         fed = feeds(follower) => fed,
     };

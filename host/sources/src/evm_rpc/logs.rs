@@ -13,7 +13,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use weir_abi::evm::{self as flat, Builder, NO_ROW};
-use weir_chain::evm::FilterSpec;
+use weir_chain::evm::{FilterSpec, Matcher};
 use weir_chain::follow::Body;
 use zerocopy::FromZeros;
 
@@ -129,24 +129,18 @@ pub struct LogsLoader {
     pub sizer: Mutex<ranges::Sizer>,
     /// Nodes at different heights have been seen behind one URL.
     pub is_uneven: AtomicBool,
-    spec: FilterSpec,
+    matcher: Matcher,
 }
 
 impl LogsLoader {
     pub fn new(blocks: Arc<BlockLogs>, spec: &FilterSpec) -> Self {
         let queries = queries(spec);
         let sizer = ranges::Sizer::new(queries.iter().any(String::is_empty)).into();
-        Self { blocks, queries, sizer, is_uneven: false.into(), spec: spec.clone() }
+        Self { blocks, queries, sizer, is_uneven: false.into(), matcher: Matcher::new(spec) }
     }
 
     pub fn matches(&self, log: &Log) -> bool {
-        fn takes<const N: usize>(sorted: &[alloy_primitives::FixedBytes<N>], value: Option<&[u8; N]>) -> bool {
-            sorted.is_empty() || value.is_some_and(|value| sorted.binary_search(&value.into()).is_ok())
-        }
-        self.spec.logs.iter().any(|entry| {
-            takes(&entry.addresses, Some(&log.address.0))
-                && entry.topics.iter().enumerate().all(|(at, list)| takes(list, log.topics.as_slice().get(at)))
-        })
+        self.matcher.log_row(&row(log))
     }
 
     pub fn load(&self, (header, logs): &Block) -> Loaded {

@@ -95,7 +95,8 @@ pub async fn feed(urls: &[String], cx: &Context, follower: Follower, activity: &
     let upstream = Upstream::open(urls, cx, &streams)?;
     let client = upstream.client.clone();
     let loader = Arc::new(FullLoader::new(client.clone()));
-    let walker = Walker { client, loader, follower, activity: Activity::default() };
+    let is_racing = cx.config.specs.len() > urls.len();
+    let walker = Walker { client, loader, follower, activity: Activity::default(), is_racing };
     let watcher = upstream.watcher(&streams);
     tokio::select! {
         ended = walker.run(watcher.heads.subscribe()) => ended,
@@ -116,7 +117,13 @@ pub async fn run_logs(urls: &[String], cx: &Context) -> Result<()> {
         let filter = stream.status().schema.coverage.clone().unwrap_or_default().filter;
         let loader = Arc::new(LogsLoader::new(blocks.clone(), &FilterSpec::parse(&filter)?));
         follow(stream.writer()?, cx.follow_options(), async |follower| {
-            let walker = Walker { client: upstream.client.clone(), loader, follower, activity: activity.clone() };
+            let walker = Walker {
+                client: upstream.client.clone(),
+                loader,
+                follower,
+                activity: activity.clone(),
+                is_racing: false,
+            };
             stop.run_until_cancelled(walker.run(watcher.heads.subscribe())).await.unwrap_or(Ok(()))
         })
         .await?;

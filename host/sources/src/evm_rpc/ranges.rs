@@ -54,16 +54,19 @@ impl Sizer {
     fn blocks(&self) -> u64 {
         let allowed = match self.refused {
             None => self.most,
-            // Close enough to a fixed cap: searching on would cost more than it saves.
-            Some(refused) if refused - self.accepted <= refused / 8 => self.accepted,
-            Some(refused) => self.accepted.midpoint(refused),
+            Some(refused) => {
+                // Providers' caps are round numbers, so only those are tried, halving the gap each time.
+                let round = (0..8).flat_map(|power| [1, 2, 3, 5].map(|digit| digit * 10u64.pow(power)));
+                let untried = round.filter(|blocks| (self.accepted + 1..refused).contains(blocks));
+                untried.min_by_key(|blocks| blocks.abs_diff(self.accepted.midpoint(refused))).unwrap_or(self.accepted)
+            }
         };
         self.wanted.min(allowed).max(1)
     }
 
-    /// How many ranges to have under way.
+    /// How many ranges to have under way: one, while their size is being tried out.
     fn ahead(&self, concurrency: usize) -> usize {
-        let is_growing = self.wanted > self.accepted.saturating_mul(2) && self.refused.is_none();
+        let is_growing = self.blocks() > self.accepted * if self.refused.is_none() { 2 } else { 1 };
         if is_growing { 1 } else { ((AHEAD_BYTES / self.last_bytes.max(1)) as usize).max(2).min(concurrency) }
     }
 

@@ -47,6 +47,8 @@ pub struct Walker<L: ?Sized> {
     pub loader: Arc<L>,
     pub follower: Follower,
     pub activity: Activity,
+    /// Other feeds share the fork tree, so the longest branch wins and not the endpoint's.
+    pub is_racing: bool,
 }
 
 impl<L: Loader> Walker<L> {
@@ -148,7 +150,7 @@ impl<L: Loader> Walker<L> {
             lowest = header.number;
             placed = self.follower.push(header, body).await?;
         }
-        self.follower.choose(&hash).map(drop)
+        if self.is_racing { Ok(()) } else { self.follower.choose(&hash).map(drop) }
     }
 
     /// Fetches several groups at once, and links their blocks in order.
