@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use weir_stream::{Chain, Cut, Digest, Order, Schema, Space, Store, Stream, Txn, check_name};
 
 use crate::pipeline::{notices_schema, output_schema};
-use crate::{Build, Caller, Loader, Logs, Pipeline, Program, Record, Settings, Turn, Version};
+use crate::{Build, Caller, Loader, Logs, Pace, Pipeline, Program, Record, Settings, Turn, Version};
 
 /// Gives what runs `eth-call` for a plugin with these inputs.
 pub type Callers = dyn Fn(&[String]) -> Result<Arc<dyn Caller>> + Send + Sync;
@@ -21,13 +21,22 @@ pub struct Environment {
     pub chains: Vec<Arc<dyn Chain>>,
     pub callers: Option<Arc<Callers>>,
     pub logs: Logs,
+    pub pace: Pace,
     /// Interrupts a running step, which then leaves nothing behind.
     pub stop: CancellationToken,
 }
 
 impl Environment {
     pub fn new(store: Store, loader: Arc<dyn Loader>, chains: Vec<Arc<dyn Chain>>) -> Self {
-        Self { store, loader, chains, callers: None, logs: Logs::default(), stop: CancellationToken::new() }
+        Self {
+            store,
+            loader,
+            chains,
+            callers: None,
+            logs: Logs::default(),
+            pace: Pace::default(),
+            stop: CancellationToken::new(),
+        }
     }
 }
 
@@ -305,7 +314,7 @@ impl Plugin {
         let is_level = match shadow.halt().cloned() {
             Some(halt) if halt.is_passing => false,
             // What the stale pipeline holds is void, so even a part of the right output is better.
-            Some(_) if self.is_stale && build.first_version == self.newest_version() => true,
+            Some(_) if self.is_stale && build.first_version == self.live.version() => true,
             Some(halt) => {
                 drop(shadow);
                 self.drop_shadow(&halt.reason)?;
@@ -326,7 +335,8 @@ impl Plugin {
     /// Gives up the replay, if there is one. Its pipeline must have been dropped.
     pub fn drop_shadow(&mut self, reason: &str) -> Result<()> {
         let version = self.record.shadow.as_ref().map(|shadow| shadow.first_version);
-        if let Some(version) = version.filter(|version| *version != self.newest_version()) {
+        if let Some(version) = version.filter(|version| *version != self.live.version()) {
+            self.live.withdraw(version);
             self.reject(version, reason.into());
         }
         self.discard_shadow()

@@ -20,7 +20,6 @@ const MAX_VALUE_BYTES: usize = 16 << 20;
 const MAX_STEP_BYTES: usize = 128 << 20;
 const MAX_PAGE_ENTRIES: usize = 10_000;
 const MAX_PAGE_BYTES: usize = 2 << 20;
-const CACHE_BYTES: usize = 128 << 20;
 /// The memory that an entry takes besides its key and value.
 const ENTRY_BYTES: usize = 96;
 
@@ -66,6 +65,7 @@ pub struct State {
     space: Space,
     cache: HashMap<Key, Entry>,
     cache_bytes: usize,
+    cache_limit: usize,
     /// The cache holds every key, so a miss needs no read.
     is_complete: bool,
     /// Keys that differ from the store. Only a scan needs them in order, so it sorts them.
@@ -97,13 +97,14 @@ fn size(value: &Value) -> usize {
 }
 
 impl State {
-    pub(crate) fn new(store: Store, space: Space) -> Self {
+    pub(crate) fn new(store: Store, space: Space, cache_limit: usize) -> Self {
         Self {
             is_complete: store.scan(Area::State, &space.key(&[])).next().is_none(),
             store,
             space,
             cache: HashMap::new(),
             cache_bytes: 0,
+            cache_limit,
             dirty: Vec::new(),
             sorted_dirty: BTreeSet::new(),
             dirty_bytes: 0,
@@ -125,7 +126,7 @@ impl State {
             return Ok(None);
         }
         let value = self.store.get(Area::State, &self.space.key(key)).map_err(unreadable)?.map(Vec::from);
-        if self.cache_bytes < CACHE_BYTES {
+        if self.cache_bytes < self.cache_limit {
             self.cache_bytes += ENTRY_BYTES + key.len() + size(&value);
             self.cache.insert(key.into(), Entry { value: value.clone(), step: 0, is_dirty: false });
         }
@@ -308,7 +309,7 @@ impl State {
 
     /// Moves the changes into `txn`. The commit before it must be complete.
     pub(crate) fn stage(&mut self, txn: &mut Txn) {
-        if self.cache_bytes > CACHE_BYTES {
+        if self.cache_bytes > self.cache_limit {
             self.evict();
         }
         self.flushing = std::mem::take(&mut self.dirty);

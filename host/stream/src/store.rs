@@ -199,6 +199,11 @@ impl Store {
         self.0.syncer.failure.get().cloned()
     }
 
+    /// Injects a crash, for tests: after this many more commits, the store fails until it is opened again.
+    pub fn cut_power_after(&self, commits: u64) {
+        *self.0.syncer.commits_left.lock() = Some(commits);
+    }
+
     /// For an archive or a cache that the store's own streams hold on to.
     pub fn downgrade(&self) -> impl Fn() -> Option<Self> + Send + Sync + use<> {
         let weak: Weak<Shared> = Arc::downgrade(&self.0);

@@ -18,6 +18,8 @@ pub(crate) struct Syncer {
     written: AtomicU64,
     synced: Mutex<u64>,
     pub failure: OnceLock<String>,
+    /// For tests: how many more commits succeed.
+    pub commits_left: Mutex<Option<u64>>,
 }
 
 impl Syncer {
@@ -78,6 +80,12 @@ impl Txn {
             return Ok(());
         }
         let shared = &self.store.0;
+        if let Some(left) = &mut *shared.syncer.commits_left.lock() {
+            match left.checked_sub(1) {
+                Some(fewer) => *left = fewer,
+                None => _ = shared.syncer.failure.set("the power was cut".into()),
+            }
+        }
         if let Some(failure) = shared.syncer.failure.get() {
             return Err(Error::Storage(failure.clone()));
         }

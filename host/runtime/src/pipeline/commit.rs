@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use prost::Message;
@@ -14,10 +14,6 @@ use super::journal::Extent;
 use super::lineup::Lineup;
 use super::merge::Merge;
 use crate::{Build, Invalidation};
-
-/// While there is more to do, a commit waits for this long or this much.
-const COMMIT_INTERVAL: Duration = Duration::from_millis(250);
-const COMMIT_BYTES: usize = 8 << 20;
 
 const CHECKPOINT: &[u8] = b"checkpoint";
 const LINEUP: &[u8] = b"lineup";
@@ -105,11 +101,12 @@ impl Drop for Committer {
 
 impl Pipeline {
     pub(super) fn is_commit_large(&mut self) -> bool {
-        self.committer.output_bytes + self.journal.unstaged_bytes + self.state().dirty_bytes() >= COMMIT_BYTES
+        self.committer.output_bytes + self.journal.unstaged_bytes + self.state().dirty_bytes()
+            >= self.environment.pace.commit_bytes
     }
 
     pub(super) fn commit_if_due(&mut self) -> Result<()> {
-        if self.is_commit_large() || self.committer.last.elapsed() >= COMMIT_INTERVAL {
+        if self.is_commit_large() || self.committer.last.elapsed() >= self.environment.pace.commit_time {
             let mut txn = self.environment.store.begin();
             self.stage(&mut txn)?;
             self.committer.under_way =

@@ -4,12 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use weir_stream::{Chain, Cut, EventKind, Filter, Message, Options, Schema, Start, Status, Stream, Subscription};
+use weir_stream::{Cut, EventKind, Filter, Message, Options, Schema, Start, Status, Stream, Subscription};
 
 use super::merge::Front;
-use crate::Input;
-
-const READ_BYTES: usize = 4 << 20;
+use crate::{Environment, Input};
 
 /// How far an input has been used.
 #[derive(Clone, Copy, PartialEq, prost::Message)]
@@ -82,7 +80,7 @@ impl Feed {
 
     /// Looks at the stream again, and reads on if the queue is empty.
     /// A cut is returned again and again until it is accepted.
-    pub fn refresh(&mut self, chains: &[Arc<dyn Chain>]) -> Result<Option<Cut>> {
+    pub fn refresh(&mut self, environment: &Environment) -> Result<Option<Cut>> {
         loop {
             let (status, cut) = self.stream.cut_since(self.epoch)?;
             self.status = status;
@@ -95,7 +93,7 @@ impl Feed {
                 return Ok(None);
             }
             let before = self.place().position;
-            let mut subscription = self.subscribe(chains)?;
+            let mut subscription = self.subscribe(environment)?;
             self.restart = before;
             let batch = subscription.poll()?;
             // The stream changed between the two looks, so the batch may not follow from the first.
@@ -113,7 +111,7 @@ impl Feed {
     }
 
     /// Takes the subscription, or makes one if there is none or the schema has changed.
-    fn subscribe(&mut self, chains: &[Arc<dyn Chain>]) -> Result<Subscription> {
+    fn subscribe(&mut self, environment: &Environment) -> Result<Subscription> {
         let Place { epoch, position } = self.place();
         let schema = &self.status.schema;
         let filter = match self.filter.as_ref().filter(|(made_for, _)| Arc::ptr_eq(made_for, schema)) {
@@ -123,7 +121,7 @@ impl Feed {
             },
             None => self
                 .input
-                .filter(schema, chains)
+                .filter(schema, &environment.chains)
                 .with_context(|| format!("stream `{}` does not fit input `{}`", self.stream.name(), self.input.name))?,
         };
         self.filter = Some((schema.clone(), filter.clone()));
@@ -132,7 +130,7 @@ impl Feed {
             start: Start::Position { epoch, position },
             from_block: self.from_block,
             filter: Some(filter),
-            batch_bytes: READ_BYTES,
+            batch_bytes: environment.pace.read_bytes,
             ..Options::default()
         })?)
     }

@@ -18,7 +18,7 @@ mod stepping;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use weir_stream::{Digest, Mark, Order, Stream, Writer};
@@ -32,6 +32,34 @@ use lineup::Lineup;
 pub use lineup::Range;
 use merge::{Guide, Merge, agreed_roots};
 pub(crate) use schema::{notices_schema, output_schema};
+
+/// How much a pipeline does at a time. It changes speed and latency, and never a result.
+#[derive(Debug, Clone, Copy)]
+pub struct Pace {
+    /// What it reads ahead of each input.
+    pub read_bytes: usize,
+    /// A turn ends after this many steps or this long, to look at inputs and commands again.
+    pub turn_steps: usize,
+    pub turn_time: Duration,
+    /// While there is more to do, a commit waits for this long or this much.
+    pub commit_time: Duration,
+    pub commit_bytes: usize,
+    /// How much state stays in memory.
+    pub cache_bytes: usize,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self {
+            read_bytes: 4 << 20,
+            turn_steps: 1024,
+            turn_time: Duration::from_millis(20),
+            commit_time: Duration::from_millis(250),
+            commit_bytes: 8 << 20,
+            cache_bytes: 128 << 20,
+        }
+    }
+}
 
 /// What a call of [`Pipeline::turn`] found.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -102,7 +130,7 @@ impl Pipeline {
             guide: Guide::default(),
             journal: Journal::open(store.clone(), build.space, journal)?,
             call: Call {
-                state: Some(Box::new(State::new(store.clone(), build.space))),
+                state: Some(Box::new(State::new(store.clone(), build.space, environment.pace.cache_bytes))),
                 stop: Some(environment.stop.clone().into()),
                 ..Call::default()
             },
@@ -159,7 +187,7 @@ impl Pipeline {
     fn read_inputs(&mut self) -> Result<Reading> {
         let mut input = 0;
         while input < self.feeds.len() {
-            match self.feeds[input].refresh(&self.environment.chains) {
+            match self.feeds[input].refresh(&self.environment) {
                 Ok(None) => input += 1,
                 Ok(Some(cut)) if self.is_past_undoing(&cut) => return Ok(Reading::Stale),
                 Ok(Some(cut)) => {
@@ -269,6 +297,13 @@ impl Pipeline {
         self.lineup.candidate = Some(version);
         self.halt = None;
         Ok(())
+    }
+
+    /// Takes `version` off probation, if it is on it.
+    pub(crate) fn withdraw(&mut self, version: u32) {
+        if self.lineup.candidate == Some(version) {
+            (self.lineup.candidate, self.candidate) = (None, None);
+        }
     }
 
     pub(crate) fn notices(&self) -> Option<&Writer> {

@@ -1,6 +1,6 @@
 //! Running steps, keeping what they did, and judging a version on probation.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -13,16 +13,12 @@ use super::merge::Planned;
 use super::{Halt, Pipeline, Range};
 use crate::{Call, Fault, Level, LogLine};
 
-/// How long a turn runs steps before it looks at its inputs and commands again.
-const TURN: Duration = Duration::from_millis(20);
-const MAX_PLANNED: usize = 1024;
-
 impl Pipeline {
     /// Says whether any step ran, in which case more may be able to.
     pub(super) fn run_steps(&mut self, start: Instant) -> Result<bool> {
         let fronts: Vec<_> = self.feeds.iter().map(Feed::front).collect();
-        let planned = self.merge.plan(&fronts, &self.guide, MAX_PLANNED);
-        let (mut done, deadline) = (0, start + TURN);
+        let planned = self.merge.plan(&fronts, &self.guide, self.environment.pace.turn_steps);
+        let (mut done, deadline) = (0, start + self.environment.pace.turn_time);
         while done < planned.len() && self.halt.is_none() && !self.environment.stop.is_cancelled() {
             let rest = &planned[done..];
             if self.candidate.is_none() && self.current.threads_for(rest.len()) > 1 {
@@ -45,7 +41,7 @@ impl Pipeline {
         if let Some(last) = planned[..done].last() {
             self.guide.runs.drain(..last.runs_passed);
         }
-        Ok(self.halt.is_none() && (done < planned.len() || done == MAX_PLANNED))
+        Ok(self.halt.is_none() && (done < planned.len() || done == self.environment.pace.turn_steps))
     }
 
     /// Shows the `invalidate` hook what rollbacks removed, and writes its notices.
