@@ -28,6 +28,8 @@ struct Entry {
 pub(super) struct Recorder {
     writer: Writer,
     options: Options,
+    /// The last block to store. It is past `to` if an earlier run went further.
+    end: Option<u64>,
     txn: Txn,
     tail: VecDeque<Entry>,
     /// Blocks that were undone and may come back, by hash.
@@ -62,7 +64,8 @@ impl Recorder {
             tail.push_back(Entry { mark, position, digest, key: stored.err() });
         }
         let tree = ForkTree::resume(status.schema.first_block(), &finality.mark, tail.iter().map(|entry| &entry.mark));
-        Ok((Self { writer, options, txn, tail, undone: HashMap::new() }, tree))
+        let end = options.to.map(|to| to.max(status.progress.number().unwrap_or(0)));
+        Ok((Self { writer, options, end, txn, tail, undone: HashMap::new() }, tree))
     }
 
     /// Whether block `to` is final.
@@ -99,7 +102,7 @@ impl Recorder {
 
     /// The tree runs on past `to`, since later blocks decide which branch is the longest.
     fn is_past_end(&self, mark: &Mark) -> bool {
-        self.options.to.is_some() && mark.number() > self.options.to
+        self.end.is_some() && mark.number() > self.end
     }
 
     fn apply(&mut self, mark: Mark, body: Option<Body>) -> Result<()> {
@@ -139,11 +142,11 @@ impl Recorder {
     }
 
     fn finalize(&mut self, mut mark: Mark) {
-        if let Some(to) = self.options.to.filter(|_| self.is_past_end(&mark)) {
-            // If height `to` was skipped, the block before it stands in.
+        if let Some(end) = self.end.filter(|_| self.is_past_end(&mark)) {
+            // If that height was skipped, the block before it stands in.
             mark = self.writer.status().progress.clone();
             let block = mark.block.get_or_insert_default();
-            block.number = block.number.max(to);
+            block.number = block.number.max(end);
         }
         self.writer.advance(&mark);
         let finality = &self.writer.status().finality;

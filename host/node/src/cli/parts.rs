@@ -66,7 +66,7 @@ impl Source {
     pub async fn execute(self, global: &Global) -> Result<()> {
         match self {
             Self::Add { name, specs, options } => {
-                let config = SourceConfig { specs, options: *options };
+                let config = SourceConfig { specs, options: *options }.anchored()?;
                 global
                     .report(Command::SourceAdd { name, config }, |source| {
                         format!("added source `{}`: {}", text(&source["name"]), text(&source["spec"]))

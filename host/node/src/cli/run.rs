@@ -123,7 +123,8 @@ impl Run {
 
     /// The stored source for these SPECs and this start, at the cheapest detail that serves the plugin.
     async fn source(&self, node: &Node, manifest: &Manifest) -> Result<SourceRecord> {
-        let mut config = SourceConfig { specs: self.sources.clone(), options: self.source_options.clone() };
+        let mut config =
+            SourceConfig { specs: self.sources.clone(), options: self.source_options.clone() }.anchored()?;
         ensure!(
             !crate::push::is_push(&config),
             "`push` needs a server\nhelp: use `weir serve`, and `weir source add NAME push`"
