@@ -7,8 +7,9 @@ mod source;
 
 use std::sync::LazyLock;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::runtime::Runtime;
+use weir_sources::{Detail, SourceOptions};
 
 pub use anvil::Anvil;
 pub use chain::{Chain, Finalized, TOKEN, TRANSFER};
@@ -34,4 +35,22 @@ pub fn bytes(value: &Value) -> Vec<u8> {
 
 pub fn quantity(number: u64) -> Value {
     format!("{number:#x}").into()
+}
+
+/// Indexes a contract with 100 logs in 1,000,000 blocks through an endpoint that caps ranges, checks what is stored,
+/// and counts the calls, less the polls of the head.
+pub fn rare_contract_calls(cap: Option<u64>, timed_logs: bool) -> usize {
+    let transactions = |number| u64::from(number % 10_000 == 7);
+    let chain = Chain { transactions, timed_logs, ..Chain::new(1_000_100) };
+    let proxy = Proxy::start(chain.clone());
+    proxy.on_call(move |call, chain| match call.range().zip(cap) {
+        Some(((first, last), cap)) if last - first >= cap => Err(refusal(-32602, "the block range is too wide")),
+        _ => chain.answer(call),
+    });
+    let options = SourceOptions { to: Some(1_000_000), detail: Some(Detail::Logs), ..SourceOptions::default() };
+    let mut source = Source::add(&[proxy.spec()], options).expect("a source");
+    let filter = json!({"logs": [{"addresses": [TOKEN]}]}).to_string();
+    source.filter(&filter).expect("a filter").start().ended().expect("the whole range");
+    assert_eq!(source.logs(), chain.stored_logs(0, 1_000_000));
+    proxy.calls("").iter().filter(|call| call.params[0] != "latest" && call.params[0] != "finalized").count()
 }

@@ -1,5 +1,6 @@
 //! The `evm-rpc` and `demo` sources: against recorded blocks, injected faults and a real anvil.
 
+mod anvil;
 mod calls;
 mod demo;
 mod endpoints;
@@ -7,6 +8,7 @@ mod forks;
 mod ranges;
 mod recorded;
 mod replies;
+mod secrets;
 mod tree;
 
 use serde_json::json;

@@ -178,20 +178,8 @@ fn long_address_lists_stay_within_what_nodes_take() {
 
 #[test]
 fn calls_for_a_rare_contract_grow_with_matches_and_ranges() {
-    for (cap, timed_logs, most_calls) in [(u64::MAX, true, 30), (u64::MAX, false, 130), (10_000, true, 250)] {
-        let transactions = |number| u64::from(number % 10_000 == 7);
-        let proxy = Proxy::start(Chain { transactions, timed_logs, ..Chain::new(1_000_100) });
-        proxy.on_call(move |call, chain| match call.range() {
-            Some(range) if width(range) > cap => Err(refusal(-32602, "the block range is too wide")),
-            _ => chain.answer(call),
-        });
-        let mut source = Source::add(&[proxy.spec()], bounded(Detail::Logs, 1, 1_000_000)).unwrap();
-        source.filter(&json!({"logs": [{"addresses": [TOKEN]}]}).to_string()).unwrap().start().ended().unwrap();
-        assert_level(&mut source, &proxy);
-        assert_eq!(source.logs().len(), 100);
-        let is_poll = |call: &&weir_tests::rpc::Call| call.params[0] == "latest" || call.params[0] == "finalized";
-        let calls = proxy.calls("").iter().filter(|call| !is_poll(call)).count();
-        println!("cap {cap}, timestamps {timed_logs}: {calls} calls");
-        assert!(calls <= most_calls, "{calls} calls with a cap of {cap}");
+    for (cap, timed_logs, most_calls) in [(None, true, 30), (None, false, 130), (Some(10_000), true, 250)] {
+        let calls = weir_tests::rpc::rare_contract_calls(cap, timed_logs);
+        assert!(calls <= most_calls, "{calls} calls with a cap of {cap:?}");
     }
 }

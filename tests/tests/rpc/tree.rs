@@ -171,4 +171,12 @@ fn a_branch_that_returns_is_stored_again_without_being_sent_again() {
     assert_eq!(stored, ["10a", "11a", "12a", "13a", "14a"]);
     assert_eq!(*forked.lock().unwrap(), ["12a", "11a", "13b", "12b", "11b"]);
     assert_eq!((stream.status().epoch, stream.status().schema.first_block()), (2, 10));
+
+    // An end below what is stored makes nothing final ahead of its time.
+    let finalize = async |follower: weir_chain::follow::Follower| {
+        follower.finalize(b"14a", 12);
+        Ok(())
+    };
+    RUNTIME.block_on(follow(stream.writer().unwrap(), Options { to: Some(11), ..options }, finalize)).unwrap();
+    assert_eq!(name(&stream.status().finality.mark), "12a");
 }
