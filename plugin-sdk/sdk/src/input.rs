@@ -40,7 +40,7 @@ impl JsonRoute {
 impl Input {
     /// Handles each insert or upsert of the table that `R` names.
     ///
-    /// Columns are matched by name, and `R` may leave out those it does not need, apart from the key.
+    /// Columns are matched by name, and `R` may leave out those it does not need.
     pub fn on_row<R: Row>(&mut self, handler: impl Fn(R, &mut Context<'_>) -> Result + 'static) -> &mut Self {
         self.route(Declared::Typed(R::table()), Declared::holds::<R>, move |record, _, cx| match record.op {
             Op::Delete => Ok(()),

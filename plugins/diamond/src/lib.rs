@@ -7,10 +7,7 @@ use weir_sdk::prelude::*;
 use weir_sdk::state::Amount;
 
 #[derive(Row)]
-#[row(unique(block_number, log_index))]
 struct Transfers {
-    block_number: u64,
-    log_index: u32,
     token: Address,
     from: Address,
     to: Address,
@@ -47,7 +44,7 @@ const ACTIVITY: Map<(Address, Address), Activity> = Map::new("activity");
 fn diamond(plugin: &mut Plugin) {
     plugin.table::<Holders>();
     // Within a block, inputs come in the order declared: first the transfers, then the balances that they led to.
-    plugin.input("erc20_transfers").on_row(|Transfers { token, from, to, value, .. }, _| {
+    plugin.input("erc20_transfers").on_row(|Transfers { token, from, to, value }, _| {
         for (holder, change) in [(from, -value.to_bigint()), (to, value.to_bigint())] {
             let Activity { transfers, net_received } = ACTIVITY.get(&(token, holder))?.unwrap_or_default();
             ACTIVITY.set(&(token, holder), &Activity { transfers: transfers + 1, net_received: net_received + change });
@@ -70,8 +67,8 @@ mod tests {
     fn a_balance_is_joined_with_the_transfers_before_it() -> Result {
         let [token, from, to] = [1, 2, 3].map(Address::repeat_byte);
         let mut test = Test::new(diamond)?;
-        let transfer = |log_index| Transfers { block_number: 1, log_index, token, from, to, value: U256::from(4) };
-        test.rows("erc20_transfers", 1, &[transfer(0), transfer(1)])?;
+        let transfer = || Transfers { token, from, to, value: U256::from(4) };
+        test.rows("erc20_transfers", 1, &[transfer(), transfer()])?;
         let balance = Balances { token, holder: from, balance: (-8).to_bigint() };
         let rows = test.rows("erc20_balances", 1, &[balance])?.rows::<Holders>()?;
         assert_eq!((rows[0].transfers, rows[0].net_received), (2, rows[0].balance));

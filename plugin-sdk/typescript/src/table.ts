@@ -1,0 +1,300 @@
+// Tables, and their rows as protobuf.
+
+import {
+  bigVarint,
+  digitsOf,
+  fields,
+  fromSigned,
+  fromText,
+  fromUnsigned,
+  type Hex,
+  toJson,
+  toSigned,
+  toText,
+  toUnsigned,
+  varint,
+  withLength,
+} from "./digits.ts";
+
+interface Values {
+  bool: boolean;
+  uint32: number;
+  int32: number;
+  uint64: bigint;
+  int64: bigint;
+  uint256: bigint;
+  int256: bigint;
+  bigint: bigint;
+  double: number;
+  string: string;
+  bytes: Hex;
+  address: Hex;
+  timestamp: Date;
+  json: unknown;
+}
+
+/** A column's type. `[]` makes it a list, and `?` nullable. */
+export type ColumnType = `${keyof Values}${"" | "[]" | "?"}`;
+export type Columns = Readonly<Record<string, ColumnType>>;
+
+type Cell<T, Wider = never> = T extends `${infer Item}[]`
+  ? Cell<Item, Wider>[]
+  : T extends `${infer Item}?`
+    ? Cell<Item, Wider> | null
+    : T extends keyof Values
+      ? Values[T] | (Values[T] extends bigint ? Wider : never)
+      : never;
+
+/** A row as it is read. */
+export type Row<C extends Columns> = { -readonly [Name in keyof C]: Cell<C[Name]> };
+/** A row to write, in which a whole number may stand for a bigint. */
+export type NewRow<C extends Columns> = { readonly [Name in keyof C]: Cell<C[Name], number> };
+
+interface Codec {
+  kind: string;
+  wireType: number;
+  write(value: unknown): string;
+  read(field: never): unknown;
+}
+
+function expect<T>(isRight: boolean, value: unknown, what: string): T {
+  if (!isRight) throw new TypeError(`expected ${what}`);
+  return value as T;
+}
+
+/** Checks that a value is an integer of that width. */
+export function integerOf(bits: number, isSigned: boolean): (value: unknown) => bigint {
+  const end = 1n << BigInt(isSigned ? bits - 1 : bits);
+  const start = isSigned ? -end : 0n;
+  const what = `${isSigned ? "a signed" : "an unsigned"} integer of ${bits} bits`;
+  return (value) => {
+    const whole = typeof value === "bigint" ? value : BigInt(expect<number>(Number.isSafeInteger(value), value, what));
+    return whole >= start && whole < end ? whole : expect(false, value, what);
+  };
+}
+
+const zigzag = (value: bigint): string => bigVarint(value < 0n ? -2n * value - 1n : 2n * value);
+const unzigzag = (raw: bigint): bigint => (raw >> 1n) ^ -(raw & 1n);
+
+function unsigned(bits: 32 | 64, read: (raw: bigint) => unknown): Codec {
+  const check = integerOf(bits, false);
+  const write = (value: unknown): string =>
+    typeof value === "number" && value >>> 0 === value ? varint(value) : bigVarint(check(value));
+  return { kind: `uint${bits}`, wireType: 0, write, read };
+}
+
+function signed(bits: 32 | 64, convert: (value: bigint) => unknown): Codec {
+  const check = integerOf(bits, true);
+  return {
+    kind: `int${bits}`,
+    wireType: 0,
+    write: (value) => zigzag(check(value)),
+    read: (raw) => convert(unzigzag(raw)),
+  };
+}
+
+function large(kind: string, bits: number, isSigned: boolean): Codec {
+  const [check, digits] = [integerOf(bits, isSigned), isSigned ? fromSigned : fromUnsigned];
+  return {
+    kind,
+    wireType: 2,
+    write: (value) => withLength(digits(check(value))),
+    read: isSigned ? toSigned : toUnsigned,
+  };
+}
+
+/** A block's rows mostly share one time. */
+let lastTime = { millis: 0, digits: "00" };
+
+function writeTime(value: unknown): string {
+  const millis = value instanceof Date ? value.getTime() : Number.NaN;
+  if (millis !== lastTime.millis) {
+    lastTime = { millis, digits: zigzag(BigInt(expect<number>(!Number.isNaN(millis), millis, "a Date")) * 1000n) };
+  }
+  return lastTime.digits;
+}
+
+const asHex = (digits: string): Hex => `0x${digits}`;
+
+const CODECS: Record<string, Codec> = {
+  bool: {
+    kind: "boolean",
+    wireType: 0,
+    write: (value) => (expect(typeof value === "boolean", value, "a boolean") ? "01" : "00"),
+    read: Boolean,
+  },
+  uint32: unsigned(32, Number),
+  uint64: unsigned(64, BigInt),
+  int32: signed(32, Number),
+  int64: signed(64, BigInt),
+  uint256: large("uint256", 256, false),
+  int256: large("int256", 256, true),
+  bigint: large("bigint", 512, true),
+  double: {
+    kind: "double",
+    wireType: 1,
+    write: (value) =>
+      new Uint8Array(Float64Array.of(expect(typeof value === "number", value, "a number")).buffer).toHex(),
+    read: (digits) => new DataView(Uint8Array.fromHex(digits).buffer).getFloat64(0, true),
+  },
+  string: {
+    kind: "text",
+    wireType: 2,
+    write: (value) => withLength(fromText(expect(typeof value === "string", value, "a string"))),
+    read: toText,
+  },
+  bytes: { kind: "bytes", wireType: 2, write: (value) => withLength(digitsOf(value)), read: asHex },
+  address: { kind: "address", wireType: 2, write: (value) => `14${digitsOf(value, 20)}`, read: asHex },
+  timestamp: {
+    kind: "timestamp",
+    wireType: 0,
+    write: writeTime,
+    read: (raw) => new Date(Number(unzigzag(raw) / 1000n)),
+  },
+  json: {
+    kind: "json",
+    wireType: 2,
+    write: (value) => withLength(fromText(toJson(expect(value !== undefined, value, "a JSON value")))),
+    read: (digits) => JSON.parse(toText(digits)),
+  },
+};
+
+interface Column {
+  name: string;
+  codec: Codec;
+  isList: boolean;
+  nullable: boolean;
+  /** The field with its tag, or nothing for a null. */
+  write(value: unknown): string;
+}
+
+function column([name, type]: [string, string], index: number): Column {
+  const codec = CODECS[type.replace(/(\[\]|\?)$/, "")];
+  if (!codec)
+    throw new TypeError(
+      `column \`${name}\` has the type \`${type}\`, which is none of ${Object.keys(CODECS).join(", ")}`,
+    );
+  const [isList, nullable, tag] = [type.endsWith("[]"), type.endsWith("?"), varint(8 * (index + 1) + codec.wireType)];
+  const one = (value: unknown): string => tag + codec.write(value);
+  const list = (value: unknown): string => expect<unknown[]>(Array.isArray(value), value, "an array").map(one).join("");
+  const optional = (value: unknown): string => (value === null || value === undefined ? "" : one(value));
+  return { name, codec, isList, nullable, write: isList ? list : nullable ? optional : one };
+}
+
+export const [INSERT, UPSERT, DELETE] = [0, 1, 2];
+
+/** What a transform returns: one insert, upsert or delete. */
+export class Change {
+  constructor(
+    readonly table: Table,
+    readonly op: number,
+    readonly digits: string,
+  ) {}
+}
+
+/** A table that a plugin writes or reads. `Key` is what identifies a row of a keyed one. */
+export class Table<Read = unknown, Written = never, Key = never> {
+  private readonly columns: Column[];
+
+  /** @internal */
+  constructor(
+    readonly name: string,
+    private readonly kind: "append" | "keyed" | "json",
+    columns: Columns,
+    private readonly key: readonly string[],
+  ) {
+    this.columns = Object.entries(columns).map(column);
+  }
+
+  /** Adds a row. In a keyed table it replaces the row with the same key. */
+  row(row: Written): Change {
+    if (this.kind !== "json")
+      return new Change(this, this.kind === "keyed" ? UPSERT : INSERT, this.write(this.columns, row));
+    const text = toJson(row);
+    return new Change(
+      this,
+      INSERT,
+      fromText(expect(text?.startsWith("{"), text, `an object for JSON table \`${this.name}\``)),
+    );
+  }
+
+  /** Removes a row of a keyed table. */
+  delete(key: Key): Change {
+    return new Change(
+      this,
+      DELETE,
+      this.write(
+        this.columns.filter(({ name }) => this.key.includes(name)),
+        key,
+      ),
+    );
+  }
+
+  private write(columns: Column[], row: unknown): string {
+    const cells = row as Record<string, unknown>;
+    let [digits, index] = ["", 0];
+    try {
+      for (; index < columns.length; index++) {
+        const { name, write } = columns[index] as Column;
+        digits += write(cells[name]);
+      }
+    } catch (error) {
+      const { name } = columns[index] as Column;
+      throw new TypeError(
+        `column \`${name}\` of table \`${this.name}\` cannot be ${toJson(cells[name])}: ${(error as Error).message}`,
+      );
+    }
+    return digits;
+  }
+
+  /** @internal */
+  read(digits: string): Read {
+    if (this.kind === "json") return JSON.parse(toText(digits));
+    const row: Record<string, unknown> = Object.fromEntries(
+      this.columns.map(({ name, isList }) => [name, isList ? [] : null]),
+    );
+    for (const [number, field] of fields(digits)) {
+      const { name, codec, isList } = this.columns[number - 1] as Column;
+      if (isList) (row[name] as unknown[]).push(codec.read(field as never));
+      else row[name] = codec.read(field as never);
+    }
+    return row as Read;
+  }
+
+  /** @internal */
+  describe(): object {
+    const columns = this.columns.map(({ name, codec, isList, nullable }) => ({
+      name,
+      kind: codec.kind,
+      isList,
+      nullable,
+    }));
+    return { name: this.name, kind: this.kind, columns, key: this.key };
+  }
+}
+
+/** Declares a table. With `key`, rows are upserted and deleted by it; with `unique`, no two appended rows share it. */
+export function table<const C extends Columns, const Key extends keyof C & string = never>(
+  name: string,
+  columns: C,
+  { key, unique = [] }: { key?: readonly Key[]; unique?: readonly (keyof C & string)[] } = {},
+): Table<Row<C>, NewRow<C>, [Key] extends [never] ? never : Pick<NewRow<C>, Key>> {
+  return new Table(name, key ? "keyed" : "append", columns, key ?? unique);
+}
+
+/** Declares a table of JSON objects. As an input, one with no name reads a `push` source. */
+export function jsonTable<T extends object = Record<string, unknown>>(name = ""): Table<T, T> {
+  return new Table(name, "json", {}, []);
+}
+
+/** The records of a `weir.v1.Records` message. */
+export function* records(message: Uint8Array): Generator<{ table: number; op: number; digits: string }> {
+  for (const [, record] of fields(message.toHex())) {
+    const parts = new Map(fields(record as string));
+    yield {
+      table: Number(parts.get(1) ?? 0),
+      op: Number(parts.get(2) ?? INSERT),
+      digits: (parts.get(3) ?? "") as string,
+    };
+  }
+}
