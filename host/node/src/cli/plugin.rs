@@ -24,8 +24,11 @@ const POLL: Duration = Duration::from_millis(100);
 
 #[derive(Subcommand)]
 pub enum Plugin {
+    #[command(flatten)]
+    Author(Box<weir_authoring::Command>),
     /// Start a plugin, or swap a running one for this module
     Load {
+        /// A .wasm file, a project's folder, or a .ts, .js or .py script
         module: PathBuf,
         /// The name of the plugin and of its stream [default: the module's own]
         #[arg(long)]
@@ -102,7 +105,9 @@ fn parse_bytes(text: &str) -> Result<Bytes, const_hex::FromHexError> {
     }
 }
 
+/// A project or a script is built first.
 pub fn read_module(path: &Path) -> Result<Bytes> {
+    let path = &weir_authoring::module_for(path)?;
     let mut module = Vec::new();
     let read =
         std::fs::File::open(path).and_then(|file| file.take(MAX_MODULE_BYTES as u64 + 1).read_to_end(&mut module));
@@ -121,6 +126,10 @@ pub fn read_module(path: &Path) -> Result<Bytes> {
 impl Plugin {
     pub async fn execute(self, global: &Global) -> Result<()> {
         match self {
+            Self::Author(command) => {
+                let node = async { Ok(weir_client::Client::over(global.connect(true).await?.0)) };
+                weir_authoring::execute(*command, node).await
+            }
             Self::Load { module: path, name, options, change } => {
                 let module = read_module(&path)?;
                 let command = Command::PluginLoad { name, options, replay: change.replay };

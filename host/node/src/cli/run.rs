@@ -23,7 +23,7 @@ const POLL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 pub struct Run {
-    /// The plugin
+    /// A .wasm file, a project's folder, or a .ts, .js or .py script
     module: PathBuf,
     /// demo, evm-rpc:URL, firehose:URL, fire-log:FILE, fire-exec:COMMAND, bundles:DIR_OR_URL or node:URL/STREAM. Several race
     #[arg(long = "source", required = true, value_name = "SPEC")]
