@@ -2,6 +2,8 @@
 
 mod mongo;
 mod postgres;
+mod proxy;
+mod receiver;
 mod s3;
 
 use std::fs;
@@ -10,9 +12,11 @@ use std::process::Command;
 
 pub use mongo::Mongo;
 pub use postgres::Postgres;
+pub use proxy::{Proxy, Verdict};
+pub use receiver::{Receiver, Reply, Request};
 pub use s3::S3;
 
-use crate::{Process, wait_for};
+use crate::{Process, succeed, tool, wait_for};
 
 /// Starts a server with its output in `folder`, and waits until it is ready.
 fn serve(command: &mut Command, folder: &Path, mut is_ready: impl FnMut() -> bool) -> Process {
@@ -33,4 +37,27 @@ pub fn block_on<T: Send>(future: impl Future<Output = T> + Send) -> T {
         std::sync::LazyLock::new(|| tokio::runtime::Runtime::new().expect("a runtime"));
     std::thread::scope(|scope| scope.spawn(|| RUNTIME.block_on(future)).join())
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// DuckDB and pyarrow, which know nothing of weir.
+pub struct Readers(std::path::PathBuf);
+
+impl Readers {
+    pub fn find() -> Option<Self> {
+        tool("parquet-python").map(Self)
+    }
+
+    /// Runs Python in `folder`, with `duckdb` and `pq` imported, and returns what it printed.
+    #[track_caller]
+    pub fn python(&self, folder: &Path, code: &str) -> String {
+        let code = format!("import duckdb, pyarrow.parquet as pq\n{code}");
+        succeed(Command::new(&self.0).args(["-c", &code]).current_dir(folder)).trim_end().into()
+    }
+
+    /// Runs queries in DuckDB: one line a row, with `|` between cells.
+    #[track_caller]
+    pub fn sql(&self, folder: &Path, queries: &[&str]) -> String {
+        let rows = "for row in duckdb.sql(query).fetchall(): print(*row, sep='|')";
+        self.python(folder, &format!("for query in {}:\n    {rows}", serde_json::json!(queries)))
+    }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use weir_stream::secret::redact;
+use weir_stream::secret::{expand, redact};
 
 /// Stored with each `${VAR}` unexpanded.
 #[derive(Clone, PartialEq, Default, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub struct SinkOptions {
     /// PostgreSQL: the schema to write in [default: the connection's own]
     #[arg(long, value_name = "SCHEMA")]
     pub db_schema: Option<String>,
-    /// Databases and Parquet: write the stream's table OLD as NEW. A stream with one table needs only NEW
+    /// Databases and Parquet: write the stream's table OLD as NEW. NEW alone names its first table
     #[arg(long = "table", value_name = "[OLD=]NEW")]
     pub tables: Vec<String>,
     /// Databases and Parquet: continue the work of a sink that is gone for good, and lock that one out
@@ -164,4 +164,10 @@ pub fn describe(config: &SinkConfig) -> String {
 /// Whether the sink leaves something outside this process, which a replay would make stale.
 pub fn is_external(config: &SinkConfig) -> bool {
     Kind::parse(&config.spec).map_or(true, |(kind, _)| kind.is_external())
+}
+
+/// Whether the sink takes only final data, by its kind or by choice.
+pub fn is_final_only(config: &SinkConfig) -> bool {
+    let spec = expand(&config.spec).unwrap_or_else(|_| config.spec.clone());
+    Kind::parse(spec.trim()).map_or(config.options.final_only, |(kind, _)| config.options.is_final_only(kind))
 }

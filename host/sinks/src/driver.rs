@@ -11,7 +11,8 @@ use weir_stream::{Cursor, Error, Event, EventKind, Options, Parts, Phase, Start}
 
 use crate::config::Kind;
 use crate::fault::{Fault, Outcome, Remedy};
-use crate::sink::{self, Batch, Pace};
+use crate::sink::{self, Batch, Pace, Sink, Written};
+use crate::tables::tabulate_blocks;
 use crate::{Context, is_closed_pipe};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(200);
@@ -22,7 +23,8 @@ const GRACE: Duration = Duration::from_secs(5);
 /// Delivers the stream until it is cancelled, or all through the stop block is flushed.
 /// Passing faults are retried, so an error means that the sink has halted.
 pub async fn run(cx: Context) -> Result<()> {
-    let mut driver = Driver { cx: &cx, committed: None, backoff: FIRST_BACKOFF, most_events: usize::MAX };
+    let mut driver =
+        Driver { cx: &cx, committed: None, buffered: None, backoff: FIRST_BACKOFF, most_events: usize::MAX };
     let overdue = async {
         cx.cancel.cancelled().await;
         sleep(GRACE).await;
@@ -38,7 +40,7 @@ pub async fn run(cx: Context) -> Result<()> {
 
 /// Refuses a range that the stream lacks, and a destination that holds another stream's data.
 pub(crate) fn check_cursor(cx: &Context, cursor: Option<Cursor>) -> Outcome {
-    let options = options(cx, sink::kind(cx)?, cursor);
+    let options = options(cx, sink::kind(cx)?, cursor)?;
     match cx.stream.subscribe(Options { batch_bytes: 0, parts: Parts::View, ..options })?.poll() {
         // The way out of this one is `sink reset`, for which the sink must exist.
         Ok(_) | Err(Error::FinalityRevoked { .. }) => Ok(()),
@@ -46,14 +48,29 @@ pub(crate) fn check_cursor(cx: &Context, cursor: Option<Cursor>) -> Outcome {
     }
 }
 
-fn options(cx: &Context, kind: Kind, cursor: Option<Cursor>) -> Options {
-    let (first, parts) = if kind == Kind::Null { (cx.stream.status().first, Parts::View) } else { (0, Parts::All) };
-    Options {
+fn options(cx: &Context, kind: Kind, cursor: Option<Cursor>) -> Result<Options> {
+    let status = cx.stream.status();
+    let (first, parts) = if kind == Kind::Null { (status.first, Parts::View) } else { (0, Parts::All) };
+    // Blocks that were fetched as logs alone are stored with no payload, which their own filter rebuilds.
+    let logs = status.schema.coverage.as_ref().filter(|coverage| coverage.detail == "logs");
+    let filter = match (logs, weir_chain::chain(&status.schema.payload_type)) {
+        (Some(coverage), Some(chain)) => Some(chain.client_filter(&coverage.filter, &status.schema)?),
+        _ => None,
+    };
+    Ok(Options {
         start: cursor.map_or(Start::Sequence(first), Start::Cursor),
         stop_block: cx.stop_block,
         final_only: cx.config.options.is_final_only(kind),
         parts,
+        filter,
         ..Options::default()
+    })
+}
+
+fn cut_below_final(event: &Event) -> Option<u64> {
+    match &event.kind {
+        EventKind::Invalidate(cut) if cut.below_final => Some(cut.sequence),
+        _ => None,
     }
 }
 
@@ -82,6 +99,8 @@ fn unreadable(cx: &Context, error: Error) -> Fault {
 struct Driver<'a> {
     cx: &'a Context,
     committed: Option<Cursor>,
+    /// The last cursor that the sink has only buffered, and when it must flush.
+    buffered: Option<(Cursor, Instant)>,
     backoff: Duration,
     /// Halved each time that the destination refuses a batch, until the bad message stands alone.
     most_events: usize,
@@ -91,9 +110,16 @@ impl Driver<'_> {
     async fn persist(&mut self) -> Outcome {
         let cx = self.cx;
         loop {
-            let Err(fault) = self.deliver().await else { return Ok(()) };
+            let fault = match self.deliver().await {
+                Ok(true) => return Ok(()),
+                Ok(false) => continue,
+                Err(fault) => fault,
+            };
+            if matches!(fault.remedy, Remedy::RetryAfresh(_)) {
+                self.backoff = FIRST_BACKOFF;
+            }
             match fault.remedy {
-                Remedy::Retry(at_least) => {
+                Remedy::Retry(at_least) | Remedy::RetryAfresh(at_least) => {
                     let wait = self.backoff.mul_f64(rand::random_range(0.5..1.0)).max(at_least);
                     self.backoff = (self.backoff * 2).min(LONGEST_BACKOFF);
                     tracing::warn!(sink = cx.name, "retrying in {wait:.1?}: {:#}", fault.error);
@@ -103,73 +129,88 @@ impl Driver<'_> {
                         return Ok(());
                     }
                 }
-                Remedy::Narrow if self.most_events > 0 => {}
-                Remedy::Narrow | Remedy::Halt => return Err(fault),
+                Remedy::Narrow => {}
+                Remedy::Halt => return Err(fault),
             }
         }
     }
 
-    /// Delivers over one connection.
-    async fn deliver(&mut self) -> Outcome {
+    /// Delivers over one connection. Returns false if the schema changed, which needs another.
+    async fn deliver(&mut self) -> Outcome<bool> {
         let cx = self.cx;
-        let kind = sink::kind(cx)?;
-        let mut sink = sink::connect(cx).await?;
+        let (kind, schema) = (sink::kind(cx)?, cx.stream.status().schema.clone());
+        let mut sink = sink::connect(cx, &schema).await?;
         let pace = sink.pace();
         let stored = sink.open().await?;
+        self.buffered = None;
         if kind.is_external() {
             self.committed = stored;
         }
         self.report();
-        let options = Options { batch_bytes: pace.batch_bytes, ..options(cx, kind, self.committed.clone()) };
+        let options = Options { batch_bytes: pace.batch_bytes, ..options(cx, kind, self.committed.clone())? };
+        let is_final_only = options.final_only;
         let mut subscription = cx.stream.subscribe(options)?;
-        let mut schema = cx.stream.status().schema.clone();
-        // The last cursor that the sink has only buffered, and when it must flush.
-        let mut buffered: Option<(Cursor, Instant)> = None;
 
-        while !subscription.is_done() && !cx.cancel.is_cancelled() {
-            if let Some((cursor, _)) = buffered.take_if(|(_, due)| *due <= Instant::now()) {
-                sink.flush().await?;
-                self.commit(cursor);
-            }
-            let due = buffered.as_ref().map(|(_, due)| *due);
+        loop {
+            let due = self.buffered.as_ref().map(|(_, due)| *due);
             let read = tokio::select! {
-                read = subscription.next() => read.map_err(|error| unreadable(cx, error))?,
-                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => continue,
+                biased;
                 () = cx.cancel.cancelled() => break,
-            };
-            let Some(read) = read else { break };
-            let started = Instant::now();
-            for event in &read.events {
-                match &event.kind {
-                    EventKind::Schema(new) => schema = new.clone(),
-                    EventKind::Invalidate(cut) if cut.below_final && kind.is_external() => {
-                        return Err(stale(cx, cut.sequence));
-                    }
-                    _ => {}
-                }
-            }
-            for events in read.events.chunks(self.most_events) {
-                let Some(Event { cursor, .. }) = events.last() else { continue };
-                let is_idle = matches!(events, [Event { kind: EventKind::Heartbeat(_), .. }]);
-                if is_idle && kind.is_external() && self.committed.as_ref() == Some(cursor) {
+                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {
+                    self.flush(&mut *sink).await?;
                     continue;
                 }
-                let written = sink.write(&Batch { schema: &schema, events, cursor }).await;
-                if written.as_ref().is_err_and(|fault| fault.remedy == Remedy::Narrow) {
-                    self.most_events = events.len() / 2;
+                read = subscription.next() => read.map_err(|error| unreadable(cx, error))?,
+            };
+            let Some(mut read) = read else { break };
+            let started = Instant::now();
+            if kind.is_external() {
+                if let Some(cut) = read.events.iter().find_map(cut_below_final) {
+                    return Err(stale(cx, cut));
                 }
-                let due = buffered.take().map_or(started + pace.buffer_for, |(_, due)| due);
-                match written? {
-                    true => self.commit(cursor.clone()),
-                    false => buffered = Some((cursor.clone(), due)),
+                if read.status.schema != schema {
+                    return self.flush(&mut *sink).await.map(|()| false);
+                }
+                // An idle stream repeats its heartbeat, and a new subscription its schema and finality.
+                if self.committed.as_ref() == Some(subscription.cursor()) && read.cut.is_none() {
+                    read.events.clear();
                 }
             }
+            if kind.has_tables() && !schema.has_records() {
+                tabulate_blocks(&mut read.events);
+            }
+            self.write(&mut *sink, &read.events).await?;
             cx.activity.enter(Phase::Running);
-            if !subscription.is_done() && subscription.cursor().position >= read.status.length {
+            let end = if is_final_only { read.status.finality.position } else { read.status.length };
+            if !subscription.is_done() && subscription.cursor().position >= end {
                 self.gather(started, pace).await;
             }
         }
-        if let Some((cursor, _)) = buffered {
+        self.flush(&mut *sink).await.map(|()| true)
+    }
+
+    async fn write(&mut self, sink: &mut dyn Sink, events: &[Event]) -> Outcome {
+        for events in events.chunks(self.most_events) {
+            let Some(Event { cursor, .. }) = events.last() else { continue };
+            let due = self.buffered.take().map_or_else(|| Instant::now() + sink.pace().buffer_for, |(_, due)| due);
+            match sink.write(&Batch { events, cursor }).await {
+                Ok(Written::Committed) => self.commit(cursor.clone()),
+                Ok(Written::Buffered) => self.buffered = Some((cursor.clone(), due)),
+                Ok(Written::Interrupted) => break,
+                Err(fault) if fault.remedy == Remedy::Narrow && events.len() > 1 => {
+                    self.most_events = events.len() / 2;
+                    return Err(fault);
+                }
+                Err(Fault { remedy: Remedy::Narrow, error }) => return Err(error.into()),
+                Err(fault) => return Err(fault),
+            }
+        }
+        self.most_events = usize::MAX;
+        Ok(())
+    }
+
+    async fn flush(&mut self, sink: &mut dyn Sink) -> Outcome {
+        if let Some((cursor, _)) = self.buffered.take() {
             sink.flush().await?;
             self.commit(cursor);
         }
@@ -187,10 +228,7 @@ impl Driver<'_> {
     }
 
     fn commit(&mut self, cursor: Cursor) {
-        // Opening writes the same cursor again, which shows nothing about a fault further on.
-        if self.committed.as_ref() != Some(&cursor) {
-            self.backoff = FIRST_BACKOFF;
-        }
+        self.backoff = FIRST_BACKOFF;
         self.committed = Some(cursor);
         self.report();
     }

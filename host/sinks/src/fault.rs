@@ -13,6 +13,8 @@ pub type Outcome<T = ()> = Result<T, Fault>;
 pub enum Remedy {
     /// It may pass. Connect again, after at least this long.
     Retry(Duration),
+    /// As `Retry`, but this connection got something through first, so the backoff starts over.
+    RetryAfresh(Duration),
     /// The destination refuses some row. Smaller batches will bring the sink up to it.
     Narrow,
     /// It needs an operator.

@@ -7,17 +7,26 @@
 mod config;
 mod driver;
 mod fault;
+mod http;
+mod mongo;
 mod null;
+mod parquet;
+mod postgres;
 mod sink;
 mod stdout;
+mod tables;
 
-use anyhow::Result;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
 use tokio_util::sync::CancellationToken;
 use weir_stream::{Activity, Space, Stream};
 
-pub use config::{SinkConfig, SinkOptions, describe, is_external};
+pub use config::{SinkConfig, SinkOptions, describe, is_external, is_final_only};
 pub use driver::run;
 pub use stdout::{Printer, is_closed_pipe};
+
+const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One sink, and what it runs with.
 #[derive(Clone)]
@@ -37,15 +46,17 @@ pub struct Context {
 /// Validates the sink, reaches its destination, and refuses a second writer. It changes nothing.
 pub async fn check(cx: &Context) -> Result<()> {
     let check = async {
-        let cursor = sink::connect(cx).await?.check().await?;
+        let cursor = sink::connect(cx, &cx.stream.status().schema).await?.check().await?;
         driver::check_cursor(cx, cursor)
     };
-    check.await.map_err(|fault| fault.in_doing("cannot write to", cx))
+    let silent = |_| Err(anyhow!("it does not answer\nhelp: check the address, and that the server runs").into());
+    let checked = tokio::time::timeout(CHECK_TIMEOUT, check).await.unwrap_or_else(silent);
+    checked.map_err(|fault| fault.in_doing("cannot write to", cx))
 }
 
 /// Removes what the sink wrote, and its cursor, so that it starts again. It must not be running.
 pub async fn reset(cx: &Context) -> Result<()> {
-    let reset = async { sink::connect(cx).await?.reset().await };
+    let reset = async { sink::connect(cx, &cx.stream.status().schema).await?.reset().await };
     reset.await.map_err(|fault| fault.in_doing("cannot reset", cx))?;
     cx.activity.update(|report| (report.block, report.position) = (None, Some(0)));
     Ok(())
@@ -53,6 +64,6 @@ pub async fn reset(cx: &Context) -> Result<()> {
 
 /// Keeps what the sink wrote, and lets another writer take the destination. It must not be running.
 pub async fn release(cx: &Context) -> Result<()> {
-    let release = async { sink::connect(cx).await?.release().await };
+    let release = async { sink::connect(cx, &cx.stream.status().schema).await?.release().await };
     release.await.map_err(|fault| fault.in_doing("cannot release", cx))
 }

@@ -4,19 +4,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use weir_stream::{Cursor, Event, Schema, secret};
+use weir_stream::{Cursor, Event, EventKind, Schema, secret};
 
 use crate::Context;
 use crate::config::Kind;
-use crate::fault::{Outcome, halt};
+use crate::fault::Outcome;
 
 /// Events to be written together: at most one invalidation, and then any messages.
 pub struct Batch<'a> {
-    /// Fits every message here.
-    pub schema: &'a Arc<Schema>,
     pub events: &'a [Event],
     /// The place after the last event.
     pub cursor: &'a Cursor,
+}
+
+impl Batch<'_> {
+    /// The first sequence that is void, and the cursor just after that news.
+    pub fn cut(&self) -> Option<(u64, &Cursor)> {
+        self.events.iter().find_map(|event| match &event.kind {
+            EventKind::Invalidate(cut) => Some((cut.sequence, &event.cursor)),
+            _ => None,
+        })
+    }
 }
 
 /// How a destination likes to be fed.
@@ -36,7 +44,16 @@ impl Default for Pace {
     }
 }
 
-/// A connection to a destination. After any fault it is dropped, and it may be dropped in mid-call.
+pub enum Written {
+    /// All that was written so far is durable, with the batch's cursor.
+    Committed,
+    /// It is durable after [`Sink::flush`].
+    Buffered,
+    /// The sink was cancelled part of the way through, and has noted how far it came.
+    Interrupted,
+}
+
+/// A connection to a destination, for one schema. After any fault it is dropped, and it may be dropped in mid-call.
 #[async_trait]
 pub trait Sink: Send {
     fn pace(&self) -> Pace {
@@ -54,8 +71,7 @@ pub trait Sink: Send {
         Ok(None)
     }
 
-    /// Says whether all that was written so far is now durable, with the batch's cursor.
-    async fn write(&mut self, batch: &Batch<'_>) -> Outcome<bool>;
+    async fn write(&mut self, batch: &Batch<'_>) -> Outcome<Written>;
 
     /// Makes durable what [`Sink::write`] kept in a buffer.
     async fn flush(&mut self) -> Outcome {
@@ -77,13 +93,18 @@ pub fn kind(cx: &Context) -> Outcome<Kind> {
     Ok(Kind::parse(secret::expand(&cx.config.spec)?.trim())?.0)
 }
 
-pub async fn connect(cx: &Context) -> Outcome<Box<dyn Sink>> {
+pub async fn connect(cx: &Context, schema: &Arc<Schema>) -> Outcome<Box<dyn Sink>> {
     let spec = secret::expand(&cx.config.spec)?;
-    let (kind, _address) = Kind::parse(spec.trim())?;
+    let (kind, address) = Kind::parse(spec.trim())?;
     cx.config.options.check(kind)?;
     Ok(match kind {
         Kind::Stdout => Box::new(crate::stdout::Stdout::new(cx.json)),
         Kind::Null => Box::new(crate::null::Null),
-        _ => halt!("this build has no such sink"),
+        Kind::Postgres => Box::new(crate::postgres::Postgres::connect(cx, address, schema).await?),
+        Kind::Mongo => Box::new(crate::mongo::Mongo::connect(cx, address, schema).await?),
+        Kind::Parquet => Box::new(crate::parquet::Parquet::new(cx, address, schema)?),
+        Kind::Webhook | Kind::Function => {
+            Box::new(crate::http::Http::new(cx, address, schema, kind == Kind::Function)?)
+        }
     })
 }

@@ -293,7 +293,7 @@ impl Job<'_> {
     /// The last block that the sink can be given now.
     fn deliverable(&self) -> Option<u64> {
         let status = self.output.status();
-        if self.sink_record.config.options.final_only {
+        if weir_sinks::is_final_only(&self.sink_record.config) {
             status.finality.mark.number()
         } else {
             status.progress.number()
@@ -314,7 +314,8 @@ impl Job<'_> {
                 self.tick(POLL).await;
             }
         }
-        let end = if self.sink_record.config.options.final_only { status.finality.position } else { status.length };
+        let end =
+            if weir_sinks::is_final_only(&self.sink_record.config) { status.finality.position } else { status.length };
         while !sink.has_ended() && sink.activity.report().position.unwrap_or(0) < end {
             self.tick(POLL).await;
         }

@@ -11,7 +11,7 @@ use weir_stream::{EventKind, Schema, json};
 
 use self::table::Tables;
 use crate::fault::Outcome;
-use crate::sink::{Batch, Sink};
+use crate::sink::{Batch, Sink, Written};
 
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -76,7 +76,7 @@ impl Stdout {
 
 #[async_trait]
 impl Sink for Stdout {
-    async fn write(&mut self, batch: &Batch<'_>) -> Outcome<bool> {
+    async fn write(&mut self, batch: &Batch<'_>) -> Outcome<Written> {
         let (mut printer, events) = (std::mem::take(&mut self.0), batch.events.to_vec());
         // A reader that is slow must not hold up one of the runtime's threads.
         let printing = tokio::task::spawn_blocking(move || {
@@ -84,6 +84,6 @@ impl Sink for Stdout {
             printer.flush().map(|()| printer)
         });
         self.0 = printing.await.context("printing failed")??;
-        Ok(true)
+        Ok(Written::Committed)
     }
 }

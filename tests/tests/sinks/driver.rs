@@ -1,0 +1,108 @@
+//! What all sinks share: bounds, specs and secrets.
+
+use weir_sinks::{Context, SinkConfig, SinkOptions, describe};
+use weir_tests::sinks::{Postgres, Readers, Receiver, block_on};
+use weir_tests::{free_port, wait_for};
+
+use crate::feed::{Feed, Live, assert_says, refusal};
+use crate::simulation::tables;
+
+#[test]
+fn c7_a_partial_batch_is_flushed_before_success_and_the_stop_is_exact() {
+    let (Some(server), Some(readers)) = (Postgres::start(), Readers::find()) else { return };
+    let (receiver, mut feed) = (Receiver::start(), Feed::new(tables()));
+    (1..=9).for_each(|block| feed.block(&[format!("log+{block}|0")]));
+    feed.finalize(9);
+    let folder = format!("parquet:{}", feed.folder.path().join("out").display());
+    for spec in ["null", &server.url("postgres"), &folder, &format!("webhook:{}", receiver.url())] {
+        let cx = Context { stop_block: Some(5), ..feed.sink(spec) };
+        // The second run finds nothing left to do.
+        for _ in 0..2 {
+            block_on(weir_sinks::run(cx.clone())).unwrap();
+            let report = cx.activity.report();
+            assert_eq!((report.block, report.position), (Some(5), Some(5)), "{spec}");
+        }
+    }
+    assert_eq!(server.sql("postgres", "SELECT count(*), max(key) FROM log"), "5|5");
+    let query = "SELECT count(*), max(key) FROM 'out/log/000000000001-000000000005.parquet'";
+    assert_eq!(readers.sql(feed.folder.path(), &[query]), "5|5");
+    assert_eq!(receiver.requests().len(), 5);
+}
+
+#[test]
+fn a_bad_spec_is_refused_with_the_way_out_and_no_secret() {
+    let (feed, port) = (Feed::new(tables()), free_port());
+    let file = feed.folder.path().join("file");
+    std::fs::write(&file, "").unwrap();
+    for (spec, cause) in [
+        ("postgress".into(), "not a kind of sink"),
+        ("mysql://me:SECRET@127.0.0.1/db".into(), "not a kind of sink"),
+        ("${WEIR_UNSET}".into(), "WEIR_UNSET is not set"),
+        (format!("postgres://me:SECRET@127.0.0.1:{port}/db"), "refused"),
+        (format!("postgres://me:SECRET@127.0.0.1:{port}/db?sslmode=SECRET"), "unknown sslmode"),
+        (format!("postgres://me:pw@127.0.0.1:{port}/db?SECRET=1"), "not valid"),
+        (format!("mongodb://me:SECRET@127.0.0.1:{port}"), "names no database"),
+        (format!("mongodb://me:SECRET/x@127.0.0.1:{port}/db"), "not valid"),
+        (format!("mongodb://me:SECRET@127.0.0.1:{port}/db?serverSelectionTimeoutMS=50"), "no primary"),
+        (format!("parquet:{}/out", file.display()), "not a folder"),
+        ("parquet:ftp://me:SECRET@127.0.0.1/out".into(), "`ftp:`"),
+        ("webhook:127.0.0.1/SECRET".into(), "not valid"),
+        (format!("function:http://127.0.0.1:{port}/SECRET?key=SECRET"), "refused"),
+    ] {
+        let error = refusal(&feed.sink(&spec));
+        assert_says(&error, &[cause, "\nhelp: "]);
+        assert!(!error.contains("SECRET"), "{error}");
+    }
+}
+
+#[test]
+fn a_bad_option_is_refused() {
+    let feed = Feed::new(tables());
+    let (hook, none) = (&*format!("webhook:http://127.0.0.1:{}", free_port()), SinkOptions::default);
+    let folder = &*format!("parquet:{}", feed.folder.path().join("out").display());
+    for (spec, options, cause) in [
+        ("stdout", SinkOptions { db_schema: Some("x".into()), ..none() }, "--db-schema does not apply"),
+        (hook, SinkOptions { headers: vec!["Bearer SECRET".into()], ..none() }, "--header is not valid"),
+        (hook, SinkOptions { headers: vec!["A: b\r\nC: SECRET".into()], ..none() }, "--header is not valid"),
+        (hook, SinkOptions { signing_secret: Some("SECRET".into()), ..none() }, "--signing-secret is not"),
+        (folder, SinkOptions { tables: vec!["logs=x".into()], ..none() }, "its tables are kv, log"),
+        (folder, SinkOptions { tables: vec!["kv=log".into()], ..none() }, "two tables would be called `log`"),
+        (folder, SinkOptions { tables: vec!["_weir".into()], ..none() }, "cannot be called"),
+    ] {
+        let error = refusal(&feed.sink_with(spec, options));
+        assert_says(&error, &[cause, "\nhelp: "]);
+        assert!(!error.contains("SECRET"), "{error}");
+    }
+}
+
+#[test]
+fn a_spec_is_shown_without_its_secrets() {
+    for (spec, shown) in [
+        ("postgres://me:pw@db:5432/app?password=pw", "postgres://db:5432/…"),
+        ("mongodb://me:pw@a:1,b:2/app", "mongodb://…"),
+        ("webhook:https://hooks.example/T0/KEY", "webhook:https://hooks.example/…"),
+        ("function:${URL}", "function:${URL}"),
+        ("parquet:s3://bucket/prefix?secret_access_key=KEY", "parquet:s3://bucket/…"),
+        ("parquet:/data/out", "parquet:/data/out"),
+    ] {
+        assert_eq!(describe(&SinkConfig { spec: spec.into(), ..SinkConfig::default() }), shown);
+    }
+}
+
+#[test]
+fn an_outage_shows_in_the_status_and_is_outlived() {
+    let Some(mut server) = Postgres::start() else { return };
+    let mut feed = Feed::new(tables());
+    let sink = Live::start(&feed.sink(&server.url("postgres")));
+    feed.block(&["log+1|1"]);
+    sink.wait_for_block(1);
+    server.crash();
+    feed.block(&["log+2|2"]);
+    let report = wait_for("a retry", || Some(sink.report()).filter(|report| report.error.is_some()));
+    assert_eq!((report.state, report.block), (weir_stream::Phase::Retrying, Some(1)));
+    server.restart();
+    sink.wait_for_block(2);
+    wait_for("the error to clear", || sink.report().error.is_none().then_some(()));
+    sink.stop();
+    assert_eq!(server.sql("postgres", "SELECT count(*) FROM log"), "2");
+}

@@ -1,0 +1,9 @@
+//! The sinks against real servers: each fault by itself, and then one suite for all on the real binary.
+
+mod driver;
+mod feed;
+mod http;
+mod mongo;
+mod parquet;
+mod postgres;
+mod simulation;
