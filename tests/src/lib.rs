@@ -1,6 +1,7 @@
 //! What the end-to-end tests and the benchmarks share: the real binary, and the services around it.
 
 pub mod firehose;
+mod follow;
 mod node;
 mod process;
 mod replay;
@@ -11,6 +12,7 @@ pub mod sinks;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use follow::{Follower, RUNTIME, Seen, client};
 pub use node::{Node, weir};
 pub use process::{Process, free_port, json_lines, succeed};
 pub use replay::Replay;
