@@ -5,6 +5,7 @@ mod postgres;
 mod proxy;
 mod receiver;
 mod s3;
+mod workload;
 
 use std::fs;
 use std::path::Path;
@@ -15,6 +16,7 @@ pub use postgres::Postgres;
 pub use proxy::{Proxy, Verdict};
 pub use receiver::{Receiver, Reply, Request};
 pub use s3::S3;
+pub use workload::Workload;
 
 use crate::{Process, succeed, tool, wait_for};
 

@@ -21,6 +21,9 @@ pub struct SinkOptions {
     /// Deliver only final data, and so no invalidations
     #[arg(long)]
     pub final_only: bool,
+    /// Leave out the messages below this sequence [default: 0]
+    #[arg(long, value_name = "SEQ")]
+    pub from_sequence: Option<u64>,
     /// PostgreSQL: the schema to write in [default: the connection's own]
     #[arg(long, value_name = "SCHEMA")]
     pub db_schema: Option<String>,

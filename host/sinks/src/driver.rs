@@ -41,7 +41,7 @@ pub async fn run(cx: Context) -> Result<()> {
 /// Refuses a range that the stream lacks, and a destination that holds another stream's data.
 pub(crate) fn check_cursor(cx: &Context, cursor: Option<Cursor>) -> Outcome {
     let options = options(cx, sink::kind(cx)?, cursor)?;
-    match cx.stream.subscribe(Options { batch_bytes: 0, parts: Parts::View, ..options })?.poll() {
+    match cx.stream.subscribe(Options { batch_bytes: 0, parts: Parts::View, ..options }).and_then(|mut it| it.poll()) {
         // The way out of this one is `sink reset`, for which the sink must exist.
         Ok(_) | Err(Error::FinalityRevoked { .. }) => Ok(()),
         Err(error) => Err(unreadable(cx, error)),
@@ -51,6 +51,7 @@ pub(crate) fn check_cursor(cx: &Context, cursor: Option<Cursor>) -> Outcome {
 fn options(cx: &Context, kind: Kind, cursor: Option<Cursor>) -> Result<Options> {
     let status = cx.stream.status();
     let (first, parts) = if kind == Kind::Null { (status.first, Parts::View) } else { (0, Parts::All) };
+    let first = cx.config.options.from_sequence.unwrap_or(first);
     // Blocks that were fetched as logs alone are stored with no payload, which their own filter rebuilds.
     let logs = status.schema.coverage.as_ref().filter(|coverage| coverage.detail == "logs");
     let filter = match (logs, weir_chain::chain(&status.schema.payload_type)) {
@@ -90,6 +91,11 @@ fn unreadable(cx: &Context, error: Error) -> Fault {
         Error::CursorForeign(stream) | Error::CursorDiverged(stream) | Error::CursorAhead { stream, .. } => anyhow!(
             "the destination holds data that is not from stream `{stream}` as it is now\n\
              help: write somewhere else, or remove that data; for an existing sink, `weir sink reset` does so"
+        )
+        .into(),
+        Error::Pruned { stream, wanted, oldest } => anyhow!(
+            "sequence {wanted} of `{stream}` was pruned; the oldest is {oldest}\n\
+             help: add a sink with --from-sequence {oldest}, to an empty destination"
         )
         .into(),
         other => other.into(),
@@ -149,7 +155,7 @@ impl Driver<'_> {
         self.report();
         let options = Options { batch_bytes: pace.batch_bytes, ..options(cx, kind, self.committed.clone())? };
         let is_final_only = options.final_only;
-        let mut subscription = cx.stream.subscribe(options)?;
+        let mut subscription = cx.stream.subscribe(options).map_err(|error| unreadable(cx, error))?;
 
         loop {
             let due = self.buffered.as_ref().map(|(_, due)| *due);
@@ -176,6 +182,10 @@ impl Driver<'_> {
                     read.events.clear();
                 }
             }
+            // A cursor may lie before the start: at the head, or after a cut.
+            let first = cx.config.options.from_sequence.unwrap_or(0);
+            read.events
+                .retain(|event| !matches!(&event.kind, EventKind::Data { message, .. } if message.sequence < first));
             if kind.has_tables() && !schema.has_records() {
                 tabulate_blocks(&mut read.events);
             }

@@ -18,7 +18,7 @@ mod tables;
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use tokio_util::sync::CancellationToken;
 use weir_stream::{Activity, Space, Stream};
 
@@ -56,6 +56,12 @@ pub async fn check(cx: &Context) -> Result<()> {
 
 /// Removes what the sink wrote, and its cursor, so that it starts again. It must not be running.
 pub async fn reset(cx: &Context) -> Result<()> {
+    let (stream, oldest) = (cx.stream.name(), cx.stream.status().first);
+    ensure!(
+        oldest <= cx.config.options.from_sequence.unwrap_or(0),
+        "`{stream}` was pruned up to sequence {oldest}, so what a reset removed could not be written again\n\
+         help: remove the sink, and add one with --from-sequence {oldest}, to an empty destination"
+    );
     let reset = async { sink::connect(cx, &cx.stream.status().schema).await?.reset().await };
     reset.await.map_err(|fault| fault.in_doing("cannot reset", cx))?;
     cx.activity.update(|report| (report.block, report.position) = (None, Some(0)));

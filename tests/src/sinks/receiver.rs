@@ -100,9 +100,10 @@ impl Receiver {
         self.log.lock().expect("the log").requests.clone()
     }
 
-    /// The requests without repeats. A repeat must follow its original at once, and have the same body.
-    pub fn distinct(&self) -> Vec<Request> {
+    /// One stream's requests without repeats. A repeat must follow its original at once, and have the same body.
+    pub fn distinct(&self, stream: &str) -> Vec<Request> {
         let mut requests = self.requests();
+        requests.retain(|request| request.header("weir-stream") == stream);
         requests.dedup_by(|a, b| a.header("webhook-id") == b.header("webhook-id") && a.body == b.body);
         let ids: std::collections::HashSet<_> = requests.iter().map(|request| request.header("webhook-id")).collect();
         assert_eq!(ids.len(), requests.len(), "an id came back later, or with another body");

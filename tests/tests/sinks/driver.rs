@@ -106,3 +106,26 @@ fn an_outage_shows_in_the_status_and_is_outlived() {
     sink.stop();
     assert_eq!(server.sql("postgres", "SELECT count(*) FROM log"), "2");
 }
+
+#[test]
+fn a_sink_starts_where_it_is_told_and_a_reset_never_removes_what_was_pruned() {
+    let mut feed = Feed::new(tables());
+    let out = feed.folder.path().join("out");
+    let from = |from_sequence| SinkOptions { from_sequence, ..SinkOptions::default() };
+    let spec = format!("parquet:{}", out.display());
+    (1..=3).for_each(|block| feed.block(&[format!("log+{block}|0")]));
+    feed.finalize(3);
+    feed.writer.prune(2).unwrap();
+    feed.writer.commit().unwrap();
+    assert_says(&refusal(&feed.sink(&spec)), &["was pruned", "--from-sequence 2"]);
+
+    let cx = feed.sink_with(&spec, from(Some(5)));
+    feed.drain(&cx);
+    (4..=8).for_each(|block| feed.block(&[format!("log+{block}|0")]));
+    feed.finalize(8);
+    feed.drain(&cx);
+    feed.writer.prune(6).unwrap();
+    feed.writer.commit().unwrap();
+    assert_says(&block_on(weir_sinks::reset(&cx)).unwrap_err().to_string(), &["could not be written again"]);
+    assert_eq!(crate::parquet::ranges(&out.join("log")), [(6, 8)]);
+}

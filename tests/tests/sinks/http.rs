@@ -87,7 +87,7 @@ fn w1_a_reply_that_times_out_is_sent_again_freshly_signed_and_in_order() {
     receiver.script(&[Reply::Status(200), Reply::Hang]);
     feed.drain(&sink(&feed, "webhook", &receiver, Some(2)));
     assert_eq!(
-        receiver.distinct().iter().map(|request| request.json()["value"].clone()).collect::<Value>(),
+        receiver.distinct("feed").iter().map(|request| request.json()["value"].clone()).collect::<Value>(),
         json!([1, 2, 3])
     );
     let mut tries = receiver.requests();
@@ -112,7 +112,7 @@ fn w1_after_a_kill_the_same_request_comes_first_even_if_the_chain_has_forked() {
     feed.finalize(2);
     feed.drain(&cx);
     assert_eq!(summaries(&receiver.requests()), ["0:1 1:2", "0:1 1:2", "undo 1 1:3"]);
-    assert_eq!(receiver.distinct().len(), 2);
+    assert_eq!(receiver.distinct("feed").len(), 2);
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn w2_only_2xx_advances() {
     receiver.script(&[Reply::Status(500), Reply::With(429, "retry-after", "2")]);
     feed.drain(&cx);
     let requests = receiver.requests();
-    assert_eq!((requests.len(), receiver.distinct().len()), (6, 1));
+    assert_eq!((requests.len(), receiver.distinct("feed").len()), (6, 1));
     assert!(requests[5].at - requests[4].at >= Duration::from_secs(2));
 
     receiver.stop();
@@ -146,7 +146,7 @@ fn w2_only_2xx_advances() {
     receiver.restart();
     live.wait_for_block(2);
     live.stop();
-    assert_eq!(summaries(&receiver.distinct()), ["0:1", "1:2"]);
+    assert_eq!(summaries(&receiver.distinct("feed")), ["0:1", "1:2"]);
 }
 
 #[test]
@@ -171,9 +171,9 @@ fn w3_a_function_hears_of_a_reorg_and_a_webhook_never_sees_the_orphan() {
     feed.drain(&cx);
     live.wait_for_block(3);
     live.stop();
-    assert_eq!(summaries(&function.distinct()), ["0:10", "1:11", "undo 1 1:12"]);
+    assert_eq!(summaries(&function.distinct("feed")), ["0:10", "1:11", "undo 1 1:12"]);
     let values = |receiver: &Receiver| {
-        receiver.distinct().iter().map(|request| request.json()["value"].clone()).collect::<Value>()
+        receiver.distinct("feed").iter().map(|request| request.json()["value"].clone()).collect::<Value>()
     };
     assert_eq!((values(&webhook), values(&eager)), (json!([10, 12]), json!([10, 11, 12])));
 
@@ -181,5 +181,5 @@ fn w3_a_function_hears_of_a_reorg_and_a_webhook_never_sees_the_orphan() {
     assert_says(&feed.halts(&cx), &["weir sink reset out"]);
     block_on(weir_sinks::reset(&cx)).unwrap();
     feed.drain(&cx);
-    assert_eq!(summaries(&function.distinct())[3..], ["undo 0", "0:10"]);
+    assert_eq!(summaries(&function.distinct("feed"))[3..], ["undo 0", "0:10"]);
 }

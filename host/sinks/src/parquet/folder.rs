@@ -24,10 +24,10 @@ pub const STAGING: &str = "_weir/staging";
 pub const SCHEMA_FILE: &str = "_common_metadata";
 
 /// What a table's files have in common.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Series {
     /// Where the range of the next file starts.
-    pub next: Option<u64>,
+    pub next: u64,
     pub inferred: Option<Inferred>,
 }
 

@@ -20,7 +20,7 @@ use weir_stream::{Cursor, Order, Schema, TableKind};
 
 use self::columns::Columns;
 use self::file::File;
-use self::folder::{Folder, Manifest, SCHEMA_FILE, STAGING, file_path};
+use self::folder::{Folder, Manifest, SCHEMA_FILE, STAGING, Series, file_path};
 use self::infer::Inferred;
 use crate::Context;
 use crate::fault::{Outcome, halt};
@@ -92,13 +92,13 @@ impl Parquet {
 }
 
 impl Open {
-    /// Returns how many rows had members that fit no column.
-    async fn write(&mut self, shape: &Shape, number: usize, rows: &[Row<'_>]) -> Outcome<u64> {
+    /// `start` begins the range of the table's first file. Returns how many rows had members that fit no column.
+    async fn write(&mut self, shape: &Shape, number: usize, rows: &[Row<'_>], start: u64) -> Outcome<u64> {
         let (table, name) = (&shape.schema.tables[number], &shape.names[number]);
         let columns = match &mut self.columns[number] {
             Some(columns) => columns,
             unknown => {
-                let series = self.manifest.tables.entry(name.clone()).or_default();
+                let series = self.manifest.tables.entry(name.clone()).or_insert(Series { next: start, inferred: None });
                 if table.kind() == TableKind::Json && series.inferred.is_none() {
                     // One message, so that the columns do not depend on how the stream was batched.
                     let first = rows.iter().take_while(|row| row.message.sequence == rows[0].message.sequence);
@@ -167,7 +167,12 @@ impl Sink for Parquet {
         // The files are a log of changes, so only those within one message are coalesced.
         let rows = Rows::new(&self.shape.schema, batch.events, 0, Keys::Exact)?;
         for (number, rows) in rows.0.iter().enumerate().filter(|(_, rows)| !rows.is_empty()) {
-            let with_extra = open.write(&self.shape, number, rows).await?;
+            let start = match (self.shape.schema.order(), self.cx.config.options.from_sequence) {
+                (Order::Block, Some(_)) => rows[0].message.mark.number().unwrap_or(0),
+                (Order::Block, None) => self.shape.schema.first_block(),
+                (_, first) => first.unwrap_or(0),
+            };
+            let with_extra = open.write(&self.shape, number, rows, start).await?;
             self.cx.count("rows_with_extra", with_extra);
         }
         open.manifest.claim.cursor = Some(batch.cursor.clone());
@@ -184,13 +189,13 @@ impl Sink for Parquet {
     async fn flush(&mut self) -> Outcome {
         let Some(Open { folder, manifest, files, .. }) = &mut self.open else { return Ok(()) };
         let Some(cursor) = &manifest.claim.cursor else { return Ok(()) };
-        let (start, last) = match (self.shape.schema.order(), cursor.progress.number()) {
-            (Order::Block, Some(block)) => (self.shape.schema.first_block(), block),
-            _ => (0, cursor.position.saturating_sub(1)),
+        let last = match (self.shape.schema.order(), cursor.progress.number()) {
+            (Order::Block, Some(block)) => block,
+            _ => cursor.position.saturating_sub(1),
         };
         for (name, file) in self.shape.names.iter().zip(files) {
-            let Some(file) = file.take() else { continue };
-            let first = manifest.tables.entry(name.clone()).or_default().next.replace(last + 1).unwrap_or(start);
+            let (Some(file), Some(series)) = (file.take(), manifest.tables.get_mut(name)) else { continue };
+            let first = std::mem::replace(&mut series.next, last + 1);
             manifest.moves.push((file.finish().await?.into(), file_path(name, first, last).into()));
         }
         folder.commit(manifest).await

@@ -109,7 +109,7 @@ impl Postgres {
         }
         for (number, (table, claimed)) in self.shape.schema.tables.iter().zip(&plan.claim.tables).enumerate() {
             let names = qualified(&self.schema, &claimed.name);
-            if number >= plan.carried && tables.contains(&fit(&format!("{RESERVED}_undo_{}", claimed.name))) {
+            if number >= plan.carried {
                 self.execute(&format!("DROP TABLE IF EXISTS {}", names.1)).await?;
             }
             let target = Target::prepare(&self.client, names, number, table, claimed.is_created).await;

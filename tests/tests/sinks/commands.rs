@@ -1,0 +1,104 @@
+//! The sinks as a user meets them: `weir run --sink` and `weir sink`.
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+use weir_tests::sinks::{Postgres, Readers, Receiver, Reply, Workload};
+use weir_tests::{Node, Process, Replay, plugin, succeed, wait_for, weir};
+
+use crate::feed::assert_says;
+
+#[test]
+fn recorded_blocks_give_the_right_answers_in_postgres_duckdb_and_pyarrow() {
+    let (Some(server), Some(readers), Some(replay)) = (Postgres::start(), Readers::find(), Replay::start(100)) else {
+        return;
+    };
+    let (folder, expected) = (TempDir::new().unwrap(), Replay::expect(24).unwrap());
+    let run = |module: &str, sink: &str| {
+        // The second run resumes from the destination's cursor.
+        for last in ["10", "24"] {
+            let args =
+                ["run", &plugin(module), "--source", &replay.spec(), "--from", "1", "--to", last, "--sink", sink];
+            succeed(weir(&folder.path().join("data")).args(args).current_dir(folder.path()));
+        }
+    };
+    for workload in Workload::ALL {
+        run(
+            workload.plugin(),
+            &if workload == Workload::Parquet { "parquet:out".into() } else { server.url("postgres") },
+        );
+        for (name, found) in workload.summarize(&server, &readers, folder.path()) {
+            assert_eq!(found, expected[name], "{name} of {}", workload.name());
+        }
+    }
+    run("erc20_transfers", "parquet:erc20");
+    let expected = format!("{}|{}", expected["transfers"], expected["value_sum"].as_str().unwrap());
+    let query = "SELECT count(*), sum(value::BIGNUM) FROM 'erc20/transfers/*.parquet'";
+    assert_eq!(readers.sql(folder.path(), &[query]), expected);
+    let code = "v = pq.read_table('erc20/transfers')['value'].to_pylist(); print(len(v), sum(map(int, v)), sep='|')";
+    assert_eq!(readers.python(folder.path(), code), expected);
+}
+
+#[test]
+fn a_failing_sink_holds_back_nothing_and_the_commands_manage_it() {
+    let Some(server) = Postgres::start() else { return };
+    let (node, receiver) = (Node::start(), Receiver::start());
+    let url = server.url("postgres").replace("postgres@", "postgres:SECRET@");
+    receiver.script(&[Reply::Status(410)]);
+    node.ok(&["source", "add", "chain", "demo:interval=0", "--to", "30"]);
+    node.ok(&["plugin", "load", &plugin("erc20_transfers"), "--name", "transfers"]);
+    node.ok(&["sink", "add", "hook", &format!("function:{}", receiver.url()), "--input", "transfers"]);
+    node.ok(&["sink", "add", "db", &url, "--input", "transfers"]);
+    let wait_for_end = |name: &str| wait_for("block 30", || (node.part("sinks", name)["block"] == 30).then_some(()));
+    node.wait_for_state("sinks", "hook", "halted");
+    wait_for_end("db");
+    let shown = [node.ok(&["status"]), node.ok(&["sink", "list"]), node.ok(&["status", "--json"])];
+    assert_says(&shown[0], &["410 Gone", "weir sink resume"]);
+    assert!(!shown.concat().contains("SECRET") && !node.log().contains("SECRET"));
+    node.ok(&["sink", "resume", "hook"]);
+    wait_for_end("hook");
+
+    let count = || server.sql("postgres", "SELECT count(*) FROM transfers");
+    let rows = count();
+    assert_says(&node.fails(&["sink", "add", "again", &url, "--input", "transfers"]), &["has a writer, the sink `db`"]);
+    node.ok(&["sink", "pause", "db"]);
+    node.ok(&["sink", "reset", "db"]);
+    assert_eq!(count(), "0");
+    node.ok(&["sink", "resume", "db"]);
+    wait_for_end("db");
+    node.ok(&["sink", "remove", "db"]);
+    assert_eq!(count(), rows);
+    node.ok(&["sink", "add", "again", &url, "--input", "transfers"]);
+    wait_for_end("again");
+    assert_eq!(count(), rows);
+}
+
+#[test]
+fn a_closed_pipe_ends_a_run_quietly() {
+    let folder = TempDir::new().unwrap();
+    let mut command = weir(folder.path());
+    command.args(["run", &plugin("erc20_transfers"), "--source", "demo:interval=10ms"]);
+    let mut run = Process::spawn(command.stdout(Stdio::piped()).stderr(Stdio::piped()));
+    let first = BufReader::new(run.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    assert!(first.starts_with(r#"{"type":"schema""#), "{first}");
+    assert!(wait_for("the run to end", || run.0.try_wait().unwrap()).success());
+    let mut errors = String::new();
+    run.0.stderr.take().unwrap().read_to_string(&mut errors).unwrap();
+    assert!(!errors.contains("error") && !errors.contains("pipe"), "{errors}");
+}
+
+#[test]
+fn a_terminal_gets_a_table_with_its_reorgs() {
+    let folder = TempDir::new().unwrap();
+    let program = weir(folder.path());
+    let mut terminal = Command::new("python3");
+    terminal.args(["-c", "import pty, sys; pty.spawn(sys.argv[1:])"]).arg(program.get_program());
+    terminal.envs(program.get_envs().filter_map(|(name, value)| Some((name, value?)))).env("NO_COLOR", "1");
+    terminal.args(["run", &plugin("erc20_balances"), "--source", "demo:interval=20ms,reorgs=2", "--to", "40"]);
+    let shown = succeed(terminal.stdin(Stdio::null()));
+    let lines: Vec<Vec<&str>> = shown.lines().map(|line| line.split_whitespace().collect()).collect();
+    assert!(lines.contains(&vec!["block", "token", "holder", "balance"]), "{shown}");
+    assert!(lines.iter().any(|cells| matches!(cells[..], ["40", token, _, _] if token.contains('…'))), "{shown}");
+    assert_says(&shown, &["<< reorg: all after block"]);
+}
