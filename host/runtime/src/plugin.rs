@@ -40,6 +40,11 @@ impl Environment {
     }
 }
 
+/// What a [`Version`] knows its module by, in hex.
+pub fn module_digest(module: &[u8]) -> String {
+    const_hex::encode(Digest::of([module]).0)
+}
+
 /// A module that is compiled and ready to become a version.
 #[derive(Clone)]
 pub struct Loaded {
@@ -56,7 +61,7 @@ impl Loaded {
 
     /// In hex.
     pub fn digest(&self) -> String {
-        const_hex::encode(Digest::of([&self.module[..]]).0)
+        module_digest(&self.module)
     }
 
     /// Fails if a plugin could not be made of it with these inputs.

@@ -7,6 +7,7 @@
 //! This crate knows no chain. A chain plugs in through [`Chain`].
 
 mod activity;
+mod backup;
 mod chunk;
 mod cursor;
 mod error;
@@ -24,6 +25,7 @@ mod store;
 mod stream;
 mod subscription;
 mod txn;
+mod upkeep;
 mod writer;
 
 /// The `weir.v1` messages and services.

@@ -14,8 +14,8 @@ use crate::txn::Syncer;
 use crate::{Error, Result, Schema, Status, Stream, Txn, Writer};
 
 /// Covers every value in the store. A change to any of them needs a new version and a migration.
-const FORMAT: &str = "weir-1";
-const STREAMS: &str = "stream/";
+pub(crate) const FORMAT: &str = "weir-1";
+pub(crate) const STREAMS: &str = "stream/";
 const GARBAGE: &[u8] = b"garbage/";
 
 /// Data with one pattern of use, kept in one fjall keyspace.
@@ -31,7 +31,7 @@ pub enum Area {
     Log,
 }
 
-const AREAS: [Area; 4] = [Area::Meta, Area::State, Area::Blob, Area::Log];
+pub(crate) const AREAS: [Area; 4] = [Area::Meta, Area::State, Area::Blob, Area::Log];
 
 impl Area {
     fn open(self, db: &Database) -> fjall::Result<Keyspace> {

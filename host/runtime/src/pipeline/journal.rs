@@ -71,6 +71,16 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// The stored steps that are not final, oldest first.
+    pub fn entries(&self, store: &Store, space: Space) -> impl Iterator<Item = Result<Entry>> {
+        (self.final_steps..self.steps).map(move |step| {
+            let bytes = store.get(Area::Meta, &space.numbered(ENTRIES, step))?;
+            Ok(Entry::decode(
+                bytes.ok_or_else(|| Error::Damaged(format!("step {step} is missing from a plugin's journal")))?,
+            )?)
+        })
+    }
+
     /// Every run so far, oldest first.
     pub fn runs(&self, store: &Store, space: Space) -> Result<VecDeque<Run>> {
         let closed = store.scan(Area::Meta, &space.key(&[RUNS])).take(self.arrivals.closed as usize);
@@ -94,13 +104,7 @@ pub struct Journal {
 impl Journal {
     pub fn open(store: Store, space: Space, extent: Extent) -> Result<Self> {
         let stored = extent.final_steps..extent.steps;
-        let entry = |step| {
-            let bytes = store.get(Area::Meta, &space.numbered(ENTRIES, step))?;
-            Ok(Entry::decode(
-                bytes.ok_or_else(|| Error::Damaged(format!("step {step} is missing from a plugin's journal")))?,
-            )?)
-        };
-        let entries = stored.clone().map(entry).collect::<Result<_>>()?;
+        let entries = extent.entries(&store, space).collect::<Result<_>>()?;
         Ok(Self {
             store,
             space,

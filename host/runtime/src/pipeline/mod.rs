@@ -12,6 +12,7 @@ mod feed;
 mod journal;
 mod lineup;
 mod merge;
+mod needs;
 mod rollback;
 mod schema;
 mod stepping;
