@@ -1,12 +1,15 @@
 //! What the admin service can be asked to do. Each command answers with JSON.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use weir_sinks::SinkConfig;
 use weir_sources::SourceConfig;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+use crate::access::Rights;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Source,
@@ -44,6 +47,10 @@ pub enum Command {
         name: String,
         config: SourceConfig,
     },
+    SourceUpdate {
+        name: String,
+        config: SourceConfig,
+    },
     SourceRewind {
         name: String,
         keep_block: u64,
@@ -75,6 +82,10 @@ pub enum Command {
         input: String,
         config: SinkConfig,
     },
+    SinkUpdate {
+        name: String,
+        config: SinkConfig,
+    },
     SinkReset {
         name: String,
     },
@@ -85,13 +96,85 @@ pub enum Command {
     StreamSchema {
         name: String,
     },
+    /// Answers with the [`Step`]s that would lead to these parts.
+    Plan {
+        declared: Vec<Declared>,
+    },
+    TokenCreate {
+        name: String,
+        rights: Rights,
+    },
+    TokenList,
+    TokenRevoke {
+        name: String,
+    },
+    /// The folder is on the node's machine.
+    Backup {
+        folder: PathBuf,
+    },
+    Verify {
+        streams: Vec<String>,
+    },
 }
 
 impl Command {
     /// Whether it can be answered from a data folder that no node has open.
-    pub fn only_reads_the_store(&self) -> bool {
-        matches!(self, Self::List { .. } | Self::StreamList | Self::StreamInfo { .. } | Self::StreamSchema { .. })
+    pub fn needs_only_the_store(&self) -> bool {
+        use Command::*;
+        matches!(self, List { .. } | StreamList | StreamInfo { .. } | StreamSchema { .. })
+            || matches!(self, TokenCreate { .. } | TokenList | TokenRevoke { .. } | Backup { .. } | Verify { .. })
     }
+
+    /// Whether it may add a stream or a reader, or send a reader back.
+    pub fn may_need_old_messages(&self) -> bool {
+        use Command::*;
+        matches!(self, SourceAdd { .. } | SourceRewind { .. } | PluginLoad { .. } | PluginRollback { .. })
+            || matches!(self, SinkAdd { .. } | SinkUpdate { .. } | SinkReset { .. })
+    }
+}
+
+/// A part as `weir.toml` wants it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Declared {
+    pub name: String,
+    pub part: Part,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    Source(SourceConfig),
+    Plugin { digest: String, options: LoadOptions },
+    Sink { input: String, config: SinkConfig },
+}
+
+impl Part {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Source(_) => Kind::Source,
+            Self::Plugin { .. } => Kind::Plugin,
+            Self::Sink { .. } => Kind::Sink,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Step {
+    pub kind: Kind,
+    pub name: String,
+    pub verdict: Verdict,
+    /// The keys that differ.
+    pub changes: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Add,
+    Change,
+    Same,
+    /// The node has it, and the file does not.
+    Undeclared,
 }
 
 /// On a plugin that exists, each option that is left out keeps its value.
@@ -123,6 +206,9 @@ pub struct SettingsOptions {
     /// The most time that a step may take [default: 10000]
     #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u64).range(1..=3_600_000))]
     pub time_limit: Option<u64>,
+    /// What is left out takes its default, and not its earlier value.
+    #[arg(skip)]
+    pub replace: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -150,6 +236,9 @@ fn parse_param(text: &str) -> Result<(String, String), String> {
 impl SettingsOptions {
     /// `base`, with these options laid over it.
     pub fn over(&self, mut base: weir_runtime::Settings) -> weir_runtime::Settings {
+        if self.replace {
+            base = Default::default();
+        }
         base.params.extend(self.params.iter().cloned().collect::<BTreeMap<_, _>>());
         base.params.retain(|_, value| !value.is_empty());
         base.allow_eth_call |= self.allow.contains(&Grant::EthCall);

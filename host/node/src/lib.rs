@@ -2,11 +2,16 @@
 //!
 //! - `graph` runs the sources, plugins and sinks, and changes them.
 //! - `server` offers that over gRPC, HTTP and the admin socket.
+//! - `access`, `monitor`, `config` and `backup` are what running it in production takes.
 //! - `cli` is the `weir` program: a node for `serve` and `run`, and otherwise a client of one.
 
+mod access;
+mod backup;
 mod cli;
 mod command;
+mod config;
 mod graph;
+mod monitor;
 mod push;
 mod server;
 

@@ -1,5 +1,6 @@
 //! The `weir` program. Reports go to stdout; progress, logs and errors go to stderr.
 
+mod apply;
 mod connection;
 mod parts;
 mod plugin;
@@ -8,17 +9,19 @@ mod render;
 mod run;
 mod serve;
 mod stream;
+mod upkeep;
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 use crate::command::Command;
+pub use plugin::read_module;
 
 /// Streams blockchain and off-chain data through WebAssembly plugins
 #[derive(Parser)]
@@ -39,12 +42,24 @@ pub struct Global {
     /// Print JSON
     #[arg(long, global = true)]
     pub json: bool,
+    /// Act on the node at this gRPC address, with the token in WEIR_TOKEN
+    #[arg(long, global = true, env = "WEIR_NODE", hide_env_values = true, value_name = "URL")]
+    pub node: Option<String>,
+    /// How to write log lines. WEIR_LOG sets their level
+    #[arg(long, global = true, env = "WEIR_LOG_FORMAT", default_value = "text", value_name = "FORMAT")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Subcommand)]
 enum Action {
     /// Run a node, and resume all that its data folder holds
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     /// Run one plugin from one source into one sink, with no server
     Run(Box<run::Run>),
     /// Show what the node is doing
@@ -61,6 +76,26 @@ enum Action {
     /// Look at streams
     #[command(subcommand)]
     Stream(stream::Stream),
+    /// Give a running node the sources, plugins and sinks that a file declares
+    Apply(apply::Apply),
+    /// Say who may read, push and administer
+    #[command(subcommand)]
+    Token(upkeep::Token),
+    /// Copy all that a node holds into a new folder, while it runs
+    Backup { folder: PathBuf },
+    /// Make a new data folder from a backup
+    Restore { folder: PathBuf },
+    /// Read every stored message and bundle, and compute their digests again
+    Verify {
+        /// [default: all]
+        #[arg(value_name = "STREAM")]
+        streams: Vec<String>,
+    },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Man { folder: PathBuf },
 }
 
 pub fn main() -> ExitCode {
@@ -69,16 +104,20 @@ pub fn main() -> ExitCode {
     let level = if matches!(action, Action::Serve(_)) { "warn,weir=info" } else { "warn,weir_halts=off" };
     let filter = EnvFilter::try_from_env("WEIR_LOG").unwrap_or_else(|_| EnvFilter::new(level));
     let stderr = std::io::stderr;
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(stderr)
-        .with_ansi(stderr().is_terminal())
-        .with_target(false)
-        .init();
+    // A log on a full disk must not stop the node.
+    let logs = tracing_subscriber::fmt().log_internal_errors(false).with_env_filter(filter).with_writer(stderr);
+    match global.log_format {
+        LogFormat::Text => logs.with_ansi(stderr().is_terminal()).with_target(false).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
 
     match execute(action, &global) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if weir_sinks::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) if global.log_format == LogFormat::Json && tracing::enabled!(tracing::Level::ERROR) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
         Err(error) => {
             eprintln!("error: {}", render::error(&error));
             ExitCode::FAILURE
@@ -97,6 +136,17 @@ fn execute(action: Action, global: &Global) -> Result<()> {
             Action::Plugin(plugin) => plugin.execute(global).await,
             Action::Sink(sink) => sink.execute(global).await,
             Action::Stream(stream) => stream.execute(global).await,
+            Action::Apply(apply) => apply.execute(global).await,
+            Action::Token(token) => token.execute(global).await,
+            Action::Backup { folder } => upkeep::backup(global, &folder).await,
+            Action::Restore { folder } => upkeep::restore(global, &folder).await,
+            Action::Verify { streams } => upkeep::verify(global, streams).await,
+            Action::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "weir", &mut script);
+                Ok(std::io::stdout().write_all(&script)?)
+            }
+            Action::Man { folder } => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
         }
     });
     // All that matters is committed by now. Garbage collection goes on at the next start.

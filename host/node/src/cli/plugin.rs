@@ -127,7 +127,7 @@ impl Plugin {
     pub async fn execute(self, global: &Global) -> Result<()> {
         match self {
             Self::Author(command) => {
-                let node = async { Ok(weir_client::Client::over(global.connect(true).await?.0)) };
+                let node = async { Ok(global.connect(true).await?.client()) };
                 weir_authoring::execute(*command, node).await
             }
             Self::Load { module: path, name, options, change } => {
@@ -187,7 +187,7 @@ impl Change {
 }
 
 /// The replay belongs to the node, and goes on if this is interrupted.
-async fn wait_for_switch(node: &Connection, name: String, version: &Value) -> Result<Value> {
+pub async fn wait_for_switch(node: &Connection, name: String, version: &Value) -> Result<Value> {
     let mut progress = Progress::new("replaying", true);
     loop {
         let plugins = node.execute(&Command::List { kind: Kind::Plugin }, Bytes::new()).await?;
@@ -255,8 +255,9 @@ impl State {
             limit: self.limit,
             sequence: self.at,
         };
-        let mut client = StreamsClient::new(global.connect(false).await?.0).max_decoding_message_size(usize::MAX);
-        let page = client.read_state(request).await.map_err(refusal)?.into_inner();
+        let node = global.connect(false).await?;
+        let mut client = StreamsClient::new(node.channel.clone()).max_decoding_message_size(usize::MAX);
+        let page = client.read_state(node.request(request)).await.map_err(refusal)?.into_inner();
         let entries = page.entries.iter().map(|entry| json!({"key": const_hex::encode_prefixed(&entry.key), "value": const_hex::encode_prefixed(&entry.value)}));
         global.print(&json!({"sequence": page.sequence, "epoch": page.epoch, "entries": entries.collect::<Vec<_>>(), "more": page.more}), render::state)
     }

@@ -39,7 +39,7 @@ fn items(list: &Value) -> &[Value] {
 }
 
 /// A row for each of `rows`. Each column is a heading and a JSON pointer.
-fn table(rows: &Value, columns: &[(&str, &str)]) -> String {
+pub fn table(rows: &Value, columns: &[(&str, &str)]) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(columns.iter().map(|(heading, _)| heading));
     for row in items(rows) {

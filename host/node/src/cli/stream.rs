@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use weir_client::{Client, Start, SubscribeRequest};
+use weir_client::{Start, SubscribeRequest};
 use weir_sinks::Printer;
 
 use super::{Global, render};
@@ -73,7 +73,7 @@ impl Tail {
             ..SubscribeRequest::default()
         };
         // Following a folder that no node writes would only keep it locked.
-        let mut reader = Client::over(global.connect(self.no_follow).await?.0).subscribe(request);
+        let mut reader = global.connect(self.no_follow).await?.client().subscribe(request);
         let mut printer = Printer::new(global.json);
         while let Some(batch) = reader.next_or_lost().await? {
             batch.events.iter().try_for_each(|event| printer.print(&event.kind, &event.cursor))?;

@@ -4,11 +4,15 @@
 //! so a restart resumes whatever a command has acknowledged.
 
 mod catalogue;
+mod plan;
 mod plugins;
-mod report;
+pub mod report;
+mod retention;
 mod sinks;
 mod sources;
 mod task;
+mod update;
+mod upkeep;
 mod wiring;
 
 use std::collections::BTreeMap;
@@ -24,12 +28,15 @@ use weir_firehose::archive::Archives;
 use weir_runtime::{Engine, Environment, Handle, Loader, Program, Record, Settings};
 use weir_stream::Store;
 
+use crate::access::Tokens;
 use crate::command::{Command, Kind};
+use crate::monitor::Monitor;
 use crate::push::Inbox;
 pub use catalogue::{Entry, SinkRecord, SourceRecord};
 pub use plugins::swap;
+pub use retention::{Retain, parse_duration};
 pub use task::Task;
-pub use wiring::{logs_filter, readers};
+pub use wiring::{logs_filter, owner, readers};
 
 pub struct Node {
     pub store: Store,
@@ -40,6 +47,9 @@ pub struct Node {
     pub stop: CancellationToken,
     /// Where it listens, for `weir status`.
     pub addresses: OnceLock<Value>,
+    pub tokens: Tokens,
+    pub monitor: Monitor,
+    pruning: retention::Pruning,
     /// Held by each command that changes the graph.
     changing: tokio::sync::Mutex<()>,
     sources: Mutex<BTreeMap<String, Task>>,
@@ -91,6 +101,9 @@ impl Node {
         environment.callers = Some(wiring::callers(store.clone()));
         environment.stop = stop.clone();
         Ok(Arc::new(Self {
+            tokens: Tokens::open(store.clone())?,
+            monitor: Monitor::default(),
+            pruning: retention::Pruning::default(),
             store,
             archives,
             environment,
@@ -141,6 +154,7 @@ impl Node {
     }
 
     pub async fn execute(&self, command: Command, module: Bytes) -> Result<Value> {
+        let _hold = command.may_need_old_messages().then(|| self.hold_pruning());
         match command {
             Command::Status => self.status(),
             Command::List { kind } => Ok(self.list(kind)?.into()),
@@ -168,7 +182,11 @@ impl Node {
                 Ok(json!({"name": name, "warning": warning}))
             }
             Command::SourceAdd { name, config } => self.add_source(name, config).await,
-            Command::SourceRewind { name, keep_block, cascade } => self.rewind_source(name, keep_block, cascade).await,
+            Command::SourceUpdate { name, config } => self.update_source(&name, config).await,
+            Command::SourceRewind { name, keep_block, cascade } => {
+                self.check_rewindable(&name, keep_block)?;
+                self.rewind_source(name, keep_block, cascade).await
+            }
             Command::PluginLoad { name, options, replay } => self.load_plugin(name, module, options, replay).await,
             Command::PluginRollback { name, version, replay } => self.roll_back_plugin(name, version, replay).await,
             Command::PluginCancelReplay { name } => {
@@ -177,12 +195,25 @@ impl Node {
             Command::PluginInspect { name } => self.inspect_plugin(&name).await,
             Command::PluginLogs { name, since } => Ok(serde_json::to_value(self.plugin(&name)?.logs().since(since))?),
             Command::SinkAdd { name, input, config } => self.add_sink(name, input, config).await,
-            Command::SinkReset { name } => self.reset_sink(&name).await,
+            Command::SinkUpdate { name, config } => self.update_sink(&name, config).await,
+            Command::SinkReset { name } => {
+                self.check_resettable(&name)?;
+                self.reset_sink(&name).await
+            }
             Command::StreamList => Ok(self.store.streams().iter().map(report::stream).collect()),
             Command::StreamInfo { name } => Ok(report::stream(&self.store.stream(&name)?)),
             Command::StreamSchema { name } => {
                 Ok(weir_stream::json::describe_schema(&self.store.stream(&name)?.status().schema))
             }
+            Command::Plan { declared } => Ok(serde_json::to_value(self.plan(&declared).await?)?),
+            Command::TokenCreate { name, rights } => {
+                let _alone = self.changing.lock().await;
+                self.tokens.create(name, rights).await
+            }
+            Command::TokenList => self.tokens.list(),
+            Command::TokenRevoke { name } => self.tokens.revoke(&name).await,
+            Command::Backup { folder } => self.back_up(folder).await,
+            Command::Verify { streams } => self.verify(&streams).await,
         }
     }
 

@@ -134,6 +134,7 @@ impl Node {
                 from_block: if start == manifest.start_block { build.from_block } else { manifest.start_block },
             };
             if replay.replay {
+                self.check_rebuildable(name, true)?;
                 self.check_cascade(name, replay.cascade)?;
             }
         }

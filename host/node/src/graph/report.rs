@@ -62,7 +62,7 @@ impl Node {
         Ok(status)
     }
 
-    pub(super) fn list(&self, kind: Kind) -> Result<Vec<Value>> {
+    pub fn list(&self, kind: Kind) -> Result<Vec<Value>> {
         Ok(match kind {
             Kind::Source => SourceRecord::all(&self.store)?.iter().map(|record| self.report_source(record)).collect(),
             Kind::Plugin => Record::all(&self.store)?.iter().map(|record| self.report_plugin(record)).collect(),

@@ -55,7 +55,7 @@ impl Node {
         Ok(task)
     }
 
-    async fn stop_sink(&self, name: &str) {
+    pub(super) async fn stop_sink(&self, name: &str) {
         let Some(task) = self.sinks.lock().remove(name) else { return };
         task.stop().await;
     }

@@ -4,6 +4,7 @@
 //! Requests that arrive while one commit is syncing share the next.
 
 mod body;
+mod keys;
 
 use std::collections::HashMap;
 
@@ -15,6 +16,7 @@ use weir_sources::{SourceConfig, SourceOptions};
 use weir_stream::{Activity, Area, Digest, Mark, Phase, RECORDS_TYPE, Schema, Space, Store, Table, Writer};
 
 pub use body::{Events, MAX_BODY_BYTES};
+pub use keys::forget_pruned_keys;
 
 /// How many requests may wait, and so share a commit.
 const QUEUE: usize = 1024;

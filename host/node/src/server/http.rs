@@ -1,19 +1,20 @@
-//! The HTTP API, which takes pushed events.
+//! The HTTP API: its routes, its refusals, and pushed events.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, FromRequest, Path, Request, State};
-use axum::http::uri::Authority;
+use axum::extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Path, Request, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use axum::routing::post;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
+use tonic::Code;
 
-use crate::graph::{Entry, Node, SourceRecord};
+use super::{events, watch};
+use crate::access::{Caller, Denied, Scope};
+use crate::graph::{Entry, Node, SourceRecord, report};
 use crate::push::{Events, MAX_BODY_BYTES, Receipt, is_push};
 
 const MAX_KEY_BYTES: usize = 255;
@@ -21,48 +22,74 @@ const MAX_KEY_BYTES: usize = 255;
 const INLINE_BYTES: usize = 64 << 10;
 
 pub fn router(node: Arc<Node>) -> Router {
-    Router::new()
-        .route("/v1/streams/{name}", post(push))
+    watch::routes()
+        .route("/v1/streams", get(list))
+        .route("/v1/streams/{name}", post(push).get(events::read))
         .fallback(async || {
-            Refusal(StatusCode::NOT_FOUND, "there is nothing here; events go to POST /v1/streams/NAME".into())
+            Refusal(StatusCode::NOT_FOUND, "there is nothing here; streams are at /v1/streams/NAME".into())
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .layer(axum::middleware::from_fn(refuse_foreign_pages))
         .with_state(node)
 }
 
-struct Refusal(StatusCode, String);
+#[derive(Clone)]
+pub struct Refusal(pub StatusCode, pub String);
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        (self.0, Json(json!({"error": self.1}))).into_response()
+        let challenge = (self.0 == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        (self.0, challenge, Json(json!({"error": self.1}))).into_response()
     }
 }
 
-/// A page on another site can make a browser call loopback, directly or by pointing its own name there.
-async fn refuse_foreign_pages(request: Request, next: Next) -> Result<Response, Refusal> {
-    let headers = request.headers();
-    let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-    let host = text(header::HOST).or(request.uri().authority().map(Authority::as_str)).unwrap_or_default();
-    let is_loopback = host.parse::<Authority>().is_ok_and(|authority| {
-        let name = authority.host().trim_matches(['[', ']']);
-        name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
-    });
-    let is_own_page = text(header::ORIGIN).is_none_or(|origin| origin.strip_prefix("http://") == Some(host));
-    if !(is_loopback && is_own_page) {
-        return Err(Refusal(
-            StatusCode::FORBIDDEN,
-            "requests from other sites are refused; use the node's own address as the host".into(),
-        ));
+impl From<Denied> for Refusal {
+    fn from(denied: Denied) -> Self {
+        Self(StatusCode::FORBIDDEN, denied.0)
     }
-    Ok(next.run(request).await)
+}
+
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        Self(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
+    }
+}
+
+impl From<tonic::Status> for Refusal {
+    fn from(status: tonic::Status) -> Self {
+        let code = match status.code() {
+            Code::NotFound => StatusCode::NOT_FOUND,
+            Code::InvalidArgument => StatusCode::BAD_REQUEST,
+            Code::FailedPrecondition | Code::Aborted => StatusCode::CONFLICT,
+            Code::OutOfRange => StatusCode::GONE,
+            Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self(code, status.message().into())
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refusal> {
+        let unknown = || Err(Refusal(StatusCode::UNAUTHORIZED, "the caller is unknown".into()));
+        parts.extensions.remove().unwrap_or_else(unknown)
+    }
+}
+
+async fn list(caller: Caller, State(node): State<Arc<Node>>) -> Result<Json<Value>, Refusal> {
+    caller.check_scope(Scope::Read)?;
+    let streams = node.store.streams().into_iter().filter(|stream| caller.check(Scope::Read, stream.name()).is_ok());
+    Ok(Json(streams.map(|stream| report::stream(&stream)).collect()))
 }
 
 async fn push(
+    caller: Caller,
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
     request: Request,
 ) -> Result<Json<Value>, Refusal> {
+    caller.check(Scope::Push, &name)?;
     let unavailable =
         || Refusal(StatusCode::SERVICE_UNAVAILABLE, format!("source `{name}` is not running; nothing was stored"));
     let Some(inbox) = node.inbox(&name) else {

@@ -12,6 +12,7 @@ use weir_stream::pb::streams_server::Streams;
 use weir_stream::pb::{self, event::Kind, subscribe_request};
 use weir_stream::{Batch, EventKind, Filter, Options, Root, Schema, Start, Subscription};
 
+use crate::access::{Caller, Scope};
 use crate::graph::Node;
 
 /// Well under the 4 MiB that gRPC clients take by default. Only a single larger message passes it.
@@ -19,6 +20,12 @@ const RESPONSE_BYTES: usize = 1 << 20;
 const BATCH_BYTES: usize = 256 << 10;
 
 pub struct Service(pub Arc<Node>);
+
+fn check_read<T>(request: &Request<T>, stream: &str) -> Result<(), Status> {
+    let caller =
+        request.extensions().get::<Caller>().ok_or_else(|| Status::unauthenticated("the caller is unknown"))?;
+    Ok(caller.check(Scope::Read, stream)?)
+}
 
 #[tonic::async_trait]
 impl Streams for Service {
@@ -28,6 +35,7 @@ impl Streams for Service {
         &self,
         request: Request<pb::SubscribeRequest>,
     ) -> Result<Response<Self::SubscribeStream>, Status> {
+        check_read(&request, &request.get_ref().stream)?;
         let request = request.into_inner();
         let sender = Sender {
             is_filtered: !request.filter.is_empty(),
@@ -44,12 +52,14 @@ impl Streams for Service {
         Ok(Response::new(responses.boxed()))
     }
 
-    async fn list(&self, _: Request<pb::ListRequest>) -> Result<Response<pb::ListResponse>, Status> {
-        let streams = self.0.store.streams().iter().map(|stream| stream.status().info(stream.name())).collect();
+    async fn list(&self, request: Request<pb::ListRequest>) -> Result<Response<pb::ListResponse>, Status> {
+        let streams = self.0.store.streams().into_iter().filter(|stream| check_read(&request, stream.name()).is_ok());
+        let streams = streams.map(|stream| stream.status().info(stream.name())).collect();
         Ok(Response::new(pb::ListResponse { streams }))
     }
 
     async fn info(&self, request: Request<pb::InfoRequest>) -> Result<Response<pb::StreamInfo>, Status> {
+        check_read(&request, &request.get_ref().stream)?;
         let stream = self.0.store.stream(&request.get_ref().stream)?;
         Ok(Response::new(stream.status().info(stream.name())))
     }
@@ -58,6 +68,7 @@ impl Streams for Service {
         &self,
         request: Request<pb::ReadStateRequest>,
     ) -> Result<Response<pb::ReadStateResponse>, Status> {
+        check_read(&request, &request.get_ref().plugin)?;
         let pb::ReadStateRequest { plugin, key, prefix, after, limit, sequence } = request.into_inner();
         let handle = self.0.plugin(&plugin).map_err(|error| Status::not_found(error.to_string()))?;
         let query = match key.is_empty() {
