@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Installs weir outside the checkout, from the archive in FOLDER and from this repository's git URL,
+# and has each copy index recorded mainnet blocks: check-install.sh FOLDER [archive|git]...
+set -euo pipefail
+
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+archive=$(find "$(realpath "$1")" -name 'weir-*.tar.gz' | sort -V | tail -1)
+shift
+[ $# -gt 0 ] || set -- archive git
+shared="$checkout/../shared"
+blocks=40
+replay=(python3 "$shared/tools/replay-rpc" "$shared/data/rpc/ethereum" 17053184 18000000 --blocks "$blocks")
+
+work=$(mktemp -d)
+cd "$work"
+mkfifo url
+"${replay[@]}" --lifetime 7200 > url &
+server=$!
+trap 'kill "$server"; rm -rf "$work"' EXIT
+read -r url < url
+expected=$("${replay[@]}" --expect | python3 -c 'import json, sys; print(json.load(sys.stdin)["transfers"])')
+
+mkdir archive
+tar -C archive --strip-components=1 -xzf "$archive"
+test -s archive/share/man/man1/weir-serve.1
+bash -n archive/share/bash-completion/completions/weir
+
+for way in "$@"; do
+    if [ "$way" = git ]; then
+        cargo install --locked --git "file://$checkout" --rev "$(git -C "$checkout" rev-parse HEAD)" --root git weir-node
+    fi
+    found=$(env -i "$way/bin/weir" --data-dir "$way/data" run archive/share/weir/plugins/erc20_transfers.wasm \
+        --source "evm-rpc:$url" --from 1 --to "$blocks" | grep -o '"op":"insert"' | wc -l)
+    echo "from $way: $found transfers of $expected"
+    [ "$found" -eq "$expected" ]
+done
