@@ -103,7 +103,7 @@ fn a_webhook_that_moves_is_sent_nothing_twice() {
         assert_eq!(status(push(&node.http, "notes", &format!("{{\"n\":{n}}}"))), 200);
         wait_for("the delivery", || (node.part("sinks", "hook")["position"] == n + 1).then_some(()));
     }
-    assert_eq!((old.distinct().len(), new.distinct().len()), (1, 1));
+    assert_eq!((old.distinct("notes").len(), new.distinct("notes").len()), (1, 1));
     assert_eq!(new.requests()[0].header("x-team"), "a: b");
 }
 

@@ -56,7 +56,7 @@ fn s3_paused_readers_hold_pruning_back_and_results_equal_an_unpruned_run() {
     let state = |node: &Node| node.json(&["plugin", "state", "balances"])["entries"].clone();
     assert_eq!(state(&node), state(&whole));
     wait_for("the sink", || (node.part("sinks", "hook")["block"] == 400).then_some(()));
-    assert_eq!(receiver.distinct().len(), count_records(&whole, "balances"));
+    assert_eq!(receiver.distinct("balances").len(), count_records(&whole, "balances"));
     wait_for_first(&node, "balances", 390);
     wait_for_first(&node, "chain", 390);
     node.ok(&["verify"]);
@@ -69,7 +69,7 @@ fn s3_paused_readers_hold_pruning_back_and_results_equal_an_unpruned_run() {
     assert_has(&node.fails(&replay), &["pruned"]);
     assert_has(&node.fails(&["source", "rewind", "chain", "--to", "10", "--cascade"]), &["block 10 was pruned"]);
     assert_has(&node.fails(&["source", "rewind", "chain", "--to", "399", "--cascade"]), &["would have to start again"]);
-    assert_has(&node.fails(&["sink", "reset", "hook"]), &["could not be filled again"]);
+    assert_has(&node.fails(&["sink", "reset", "hook"]), &["could not be written again"]);
     assert_eq!(node.info("balances")["digest"], before["digest"]);
 }
 

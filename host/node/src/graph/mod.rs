@@ -196,10 +196,7 @@ impl Node {
             Command::PluginLogs { name, since } => Ok(serde_json::to_value(self.plugin(&name)?.logs().since(since))?),
             Command::SinkAdd { name, input, config } => self.add_sink(name, input, config).await,
             Command::SinkUpdate { name, config } => self.update_sink(&name, config).await,
-            Command::SinkReset { name } => {
-                self.check_resettable(&name)?;
-                self.reset_sink(&name).await
-            }
+            Command::SinkReset { name } => self.reset_sink(&name).await,
             Command::StreamList => Ok(self.store.streams().iter().map(report::stream).collect()),
             Command::StreamInfo { name } => Ok(report::stream(&self.store.stream(&name)?)),
             Command::StreamSchema { name } => {

@@ -175,19 +175,6 @@ impl Node {
         Ok(())
     }
 
-    /// Refuses to reset a sink that could not write again what it would delete.
-    pub(super) fn check_resettable(&self, name: &str) -> Result<()> {
-        let sink = SinkRecord::get(&self.store, name)?;
-        let first = self.store.stream(&sink.input)?.status().first;
-        ensure!(
-            first == 0 || !weir_sinks::is_external(&sink.config),
-            "sink `{name}` could not be filled again, since `{}` was pruned below sequence {first}\n\
-             help: add the source and its plugins anew, under other names",
-            sink.input
-        );
-        Ok(())
-    }
-
     /// Refuses a rewind that would cut into what was pruned, or make a reader start again from there.
     pub(super) fn check_rewindable(&self, name: &str, keep_block: u64) -> Result<()> {
         let mut cuts_final = false;
