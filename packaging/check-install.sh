@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs weir outside the checkout, from the archive in FOLDER and from this repository's git URL,
 # and has each copy index recorded mainnet blocks: check-install.sh FOLDER [archive|git]...
+# PROFILE=dev makes the second way quicker.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -13,11 +14,10 @@ replay=(python3 "$shared/tools/replay-rpc" "$shared/data/rpc/ethereum" 17053184 
 
 work=$(mktemp -d)
 cd "$work"
-mkfifo url
-"${replay[@]}" --lifetime 7200 > url &
+exec 3< <(exec "${replay[@]}" --lifetime 7200)
 server=$!
 trap 'kill "$server"; rm -rf "$work"' EXIT
-read -r url < url
+read -r url <&3
 expected=$("${replay[@]}" --expect | python3 -c 'import json, sys; print(json.load(sys.stdin)["transfers"])')
 
 mkdir archive
@@ -27,7 +27,8 @@ bash -n archive/share/bash-completion/completions/weir
 
 for way in "$@"; do
     if [ "$way" = git ]; then
-        cargo install --locked --git "file://$checkout" --rev "$(git -C "$checkout" rev-parse HEAD)" --root git weir-node
+        cargo install --locked --profile "${PROFILE:-release}" --root git weir-node \
+            --git "file://$checkout" --rev "$(git -C "$checkout" rev-parse HEAD)"
     fi
     found=$(env -i "$way/bin/weir" --data-dir "$way/data" run archive/share/weir/plugins/erc20_transfers.wasm \
         --source "evm-rpc:$url" --from 1 --to "$blocks" | grep -o '"op":"insert"' | wc -l)
