@@ -3,6 +3,7 @@
 mod anvil;
 mod chain;
 mod proxy;
+mod recording;
 mod source;
 
 use std::sync::LazyLock;
@@ -14,6 +15,7 @@ use weir_sources::{Detail, SourceOptions};
 pub use anvil::Anvil;
 pub use chain::{Chain, Finalized, TOKEN, TRANSFER};
 pub use proxy::{Call, Outcome, Proxy, Reply, Upstream, refusal};
+pub use recording::Recording;
 pub use source::{Source, StoredLog};
 
 /// For the servers and sources of tests, which are themselves plain blocking code.

@@ -9,6 +9,8 @@ use axum::http::{HeaderMap, Response};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Identity, Server, ServerTlsConfig};
 
 use super::{RUNTIME, number};
 
@@ -27,10 +29,11 @@ pub struct Call {
 }
 
 impl Call {
-    /// The bounds of a ranged `eth_getLogs`.
+    /// The bounds of a ranged `eth_getLogs`, unless it is the sample of one block that comes before a backfill.
     pub fn range(&self) -> Option<(u64, u64)> {
         let filter = &self.params[0];
-        filter.get("fromBlock").map(|first| (number(first), number(&filter["toBlock"])))
+        let (first, last) = (number(filter.get("fromBlock")?), number(&filter["toBlock"]));
+        (first < last || filter.get("topics").is_some()).then_some((first, last))
     }
 
     pub fn envelope(&self, outcome: Outcome) -> Value {
@@ -85,7 +88,7 @@ struct State<U> {
 pub struct Proxy<U> {
     pub url: String,
     state: Arc<Mutex<State<U>>>,
-    _server: AbortOnDropHandle<std::io::Result<()>>,
+    _server: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
 }
 
 impl<U: Upstream> State<U> {
@@ -102,6 +105,11 @@ impl<U: Upstream> State<U> {
 
 impl<U: Upstream> Proxy<U> {
     pub fn start(upstream: U) -> Self {
+        Self::serve(upstream, None)
+    }
+
+    /// Speaks HTTPS, if it is given a certificate and its key.
+    pub fn serve(upstream: U, identity: Option<Identity>) -> Self {
         let state = Arc::new(Mutex::new(State {
             upstream,
             on_request: Box::new(|_, _| None),
@@ -119,8 +127,14 @@ impl<U: Upstream> Proxy<U> {
             response.status(status).body(body).expect("a valid response")
         };
         let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).expect("a free port");
-        let url = format!("http://{}", listener.local_addr().expect("an address"));
-        let server = RUNTIME.spawn(axum::serve(listener, Router::new().fallback(handler)).into_future());
+        let scheme = if identity.is_some() { "https" } else { "http" };
+        let url = format!("{scheme}://{}", listener.local_addr().expect("an address"));
+        let mut server = Server::builder().accept_http1(true);
+        if let Some(identity) = identity {
+            server = server.tls_config(ServerTlsConfig::new().identity(identity)).expect("a certificate");
+        }
+        let (routes, incoming) = (Router::new().fallback(handler).into(), TcpIncoming::from(listener));
+        let server = RUNTIME.spawn(server.add_routes(routes).serve_with_incoming(incoming.with_nodelay(Some(true))));
         Self { url, state, _server: AbortOnDropHandle::new(server) }
     }
 

@@ -1,6 +1,7 @@
 //! Rate limits, outages, failover, wrong chains and secrets.
 
 use std::io::Write;
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -8,6 +9,7 @@ use serde_json::json;
 use weir_sources::{Detail, SourceOptions};
 use weir_stream::Phase;
 use weir_tests::rpc::{Chain, Finalized, Proxy, Reply, Source, Upstream, refusal};
+use weir_tests::{json_lines, plugin, succeed, weir};
 
 use crate::{DETAILS, assert_level, bounded, follow, options};
 
@@ -92,10 +94,12 @@ fn r11_another_chain_is_refused_at_the_start_and_at_failover() {
     let error = refused(&specs, options(Detail::Full));
     assert!(error.contains("chain 5") && error.contains("chain 1") && error.contains("help:"), "{error}");
 
-    backup.with(|chain| chain.id = 1);
+    backup.with(|chain| *chain = Chain::new(100));
     let mut source = follow(&specs, options(Detail::Full));
     assert_level(&mut source, &primary);
-    backup.with(|chain| chain.id = 5);
+    source.stop();
+    backup.with(|chain| (chain.id, chain.head) = (5, 200));
+    source.start().wait_for_phase(Phase::Running);
     primary.on_request(|_, _| Some(Reply::new(503, "down")));
     source.wait("the refusal", |it| {
         it.endpoint(1)["state"] == "refused" && it.activity.report().state == Phase::Retrying
@@ -164,6 +168,48 @@ fn r12_a_broken_endpoint_is_left_for_another_and_an_outage_is_waited_out() {
             });
         }
     });
+}
+
+#[test]
+fn a_block_that_cannot_be_read_is_named_and_retried() {
+    let proxy = Proxy::start(Chain::new(10));
+    proxy.on_call(|call, chain| {
+        let mut result = chain.answer(call)?;
+        if call.params == json!(["0x7", true]) {
+            result["gasUsed"] = "plenty".into();
+        }
+        Ok(result)
+    });
+    let mut source = follow(&[proxy.spec()], options(Detail::Full));
+    source.wait("the cause", |it| {
+        it.activity.report().error.is_some_and(|it| it.contains("`plenty`") && it.contains("block 7"))
+    });
+    proxy.on_call(|call, chain| chain.answer(call));
+    assert_level(&mut source, &proxy);
+}
+
+#[test]
+fn an_endpoint_whose_head_stands_still_makes_way() {
+    let (stuck, moving) = (Proxy::start(Chain::new(10)), Proxy::start(Chain::new(20)));
+    assert_level(&mut follow(&[stuck.spec(), moving.spec()], options(Detail::Logs)), &moving);
+}
+
+#[test]
+fn tls_needs_a_certificate_that_the_system_trusts() {
+    let folder = tempfile::tempdir().unwrap();
+    let make = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=node -keyout key -out certificate \
+        -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";
+    succeed(Command::new("openssl").args(make.split_whitespace()).current_dir(folder.path()));
+    let [certificate, key] = ["certificate", "key"].map(|name| std::fs::read(folder.path().join(name)).unwrap());
+    let proxy = Proxy::serve(Chain::new(200), Some(tonic::transport::Identity::from_pem(certificate, key)));
+    for spec in [proxy.spec(), proxy.spec().replace("https", "wss")] {
+        let error = refused(&[spec], options(Detail::Logs));
+        assert!(error.contains("certificate"), "{error}");
+    }
+    let mut run = weir(&folder.path().join("data"));
+    run.env("SSL_CERT_FILE", folder.path().join("certificate"));
+    let events = json_lines(&succeed(run.args(["run", &plugin("logs"), "--source", &proxy.spec(), "--to", "100"])));
+    assert_eq!(events.iter().filter(|event| event["type"] == "data").count(), 75);
 }
 
 #[test]

@@ -103,6 +103,24 @@ fn r5_in_history_no_answer_of_a_lagging_node_is_believed() {
 }
 
 #[test]
+fn r5_a_node_whose_logs_trail_its_blocks_is_waited_for() {
+    let proxy = Proxy::start(Chain::new(1000));
+    proxy.on_call(|call, chain| chain.at(if call.method == "eth_getLogs" { 95 } else { chain.head }).answer(call));
+    let mut source = follow(&[proxy.spec()], options(Detail::Logs));
+    source.wait_for_phase(weir_stream::Phase::Retrying);
+    assert!(source.activity.report().error.unwrap().contains("finds nothing in block 935"));
+    assert!(source.status().progress.number() <= Some(95));
+
+    // Now a gateway sends each call its own way, and two in three reach the node that is behind.
+    let mut turn = 0;
+    proxy.on_call(move |call, chain| {
+        turn += u64::from(call.method == "eth_getLogs");
+        chain.at(if call.method == "eth_getLogs" && turn % 3 > 0 { 95 } else { chain.head }).answer(call)
+    });
+    assert_level(&mut source, &proxy);
+}
+
+#[test]
 fn r7_receipts_decide_when_logs_are_empty_whatever_the_bloom() {
     let blooms =
         [None, Some(json!("0x")), Some(json!(format!("0x{:0512x}", 0))), Some(json!(format!("0x{:f>512}", "")))];
@@ -178,7 +196,7 @@ fn long_address_lists_stay_within_what_nodes_take() {
 
 #[test]
 fn calls_for_a_rare_contract_grow_with_matches_and_ranges() {
-    for (cap, timed_logs, most_calls) in [(None, true, 30), (None, false, 130), (Some(10_000), true, 250)] {
+    for (cap, timed_logs, most_calls) in [(None, true, 40), (None, false, 140), (Some(10_000), true, 260)] {
         let calls = weir_tests::rpc::rare_contract_calls(cap, timed_logs);
         assert!(calls <= most_calls, "{calls} calls with a cap of {cap:?}");
     }

@@ -1,49 +1,21 @@
 //! Real blocks of many chains, as their providers returned them.
 
+use std::collections::HashMap;
 use std::fs;
+use std::path::Path;
 
 use buffa::Message as _;
-use serde_json::{Value, json};
+use serde_json::Value;
+use serde_json::value::RawValue;
 use weir_chain::evm::model::{Block, TransactionTrace};
 use weir_sources::{Detail, SourceOptions};
-use weir_tests::rpc::{Call, Outcome, Proxy, Source, StoredLog, Upstream, bytes, number, refusal};
+use weir_tests::rpc::{Proxy, Recording, Source, StoredLog, bytes, number};
+use weir_tests::{json_lines, plugin, succeed, weir};
 
 use crate::assert_same;
 
-/// A node whose head is the one block that it has.
-struct Recording(Value);
-
 fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
-}
-
-impl Recording {
-    fn logs(&self) -> impl Iterator<Item = &Value> {
-        items(&self.0["receipts"]).iter().flat_map(|receipt| items(&receipt["logs"]))
-    }
-}
-
-impl Upstream for Recording {
-    fn answer(&self, call: &Call) -> Outcome {
-        let block = &self.0["block"];
-        let is_own = [&block["number"], &block["hash"], &json!("latest")].contains(&&call.params[0]);
-        match call.method.as_str() {
-            "eth_chainId" => Ok("0x1".into()),
-            "eth_getLogs" => Ok(self.logs().cloned().collect()),
-            "eth_getBlockByNumber" | "eth_getBlockByHash" if !is_own => Ok(Value::Null),
-            "eth_getBlockByNumber" | "eth_getBlockByHash" => {
-                let mut block = block.clone();
-                for transaction in
-                    block["transactions"].as_array_mut().unwrap().iter_mut().filter(|_| call.params[1] == false)
-                {
-                    *transaction = transaction["hash"].take();
-                }
-                Ok(block)
-            }
-            "eth_getBlockReceipts" if is_own => Ok(self.0["receipts"].clone()),
-            _ => Err(refusal(-32601, "the method does not exist")),
-        }
-    }
 }
 
 fn check_transaction(got: &TransactionTrace, want: &Value, receipt: &Value) {
@@ -114,21 +86,71 @@ fn every_recorded_block_is_stored_as_its_provider_gave_it() {
     assert!(files.len() >= 60);
     for file in files {
         println!("{}", file.display());
-        let text = std::io::read_to_string(flate2::read::GzDecoder::new(fs::File::open(&file).unwrap())).unwrap();
-        let recording = Recording(serde_json::from_str(&text).unwrap());
-        let block = &recording.0["block"];
-        let (from, hash) = (Some(number(&block["number"]).into()), block["hash"].as_str().unwrap().to_owned());
-        let logs: Vec<_> = recording.logs().map(|log| StoredLog::of_json(log, number(&block["timestamp"]))).collect();
+        let height = file.file_prefix().unwrap().to_str().unwrap().parse().unwrap();
+        let recording = Recording::read(file.parent().unwrap(), height..=height);
+        let block = &recording.0[0]["block"];
+        let stored = |log| StoredLog::of_json(log, number(&block["timestamp"]));
+        let logs: Vec<_> = Recording::logs(&recording.0[0]).map(stored).collect();
+        let hash = block["hash"].as_str().unwrap().to_owned();
         let proxy = Proxy::start(recording);
         for detail in [None, Some(Detail::Logs)] {
-            let mut source =
-                Source::add(&[proxy.spec()], SourceOptions { from, detail, ..Default::default() }).unwrap();
+            let options = SourceOptions { from: Some(height.into()), detail, ..SourceOptions::default() };
+            let mut source = Source::add(&[proxy.spec()], options).unwrap();
             source.filter(r#"{"logs":[{}]}"#).unwrap().start().wait_for_tip(&hash);
             assert_same(&source.logs(), &logs);
             if detail.is_none() {
                 let stored = Block::decode_from_slice(&source.messages()[0].payload).unwrap();
-                proxy.with(|recording| check_block(&stored, &recording.0));
+                proxy.with(|recording| check_block(&stored, &recording.0[0]));
             }
+        }
+    }
+}
+
+/// The rows of one of ethereum-etl's exports, as text by column, since values exceed 64 bits.
+fn exported(file: &Path) -> Vec<HashMap<String, String>> {
+    let text = fs::read_to_string(file).unwrap();
+    if file.extension().unwrap() == "csv" {
+        let mut lines = text.lines().map(|line| line.split(',').map(String::from));
+        let names = lines.next().unwrap();
+        return lines.map(|values| names.clone().zip(values).collect()).collect();
+    }
+    let row = |line| {
+        let row: HashMap<String, &RawValue> = serde_json::from_str(line).unwrap();
+        row.into_iter().map(|(name, value)| (name, value.get().trim_matches('"').to_owned())).collect()
+    };
+    text.lines().map(row).collect()
+}
+
+#[test]
+fn weir_run_agrees_with_ethereum_etl_on_erc20_transfers() {
+    const THEIRS: [&str; 7] =
+        ["block_number", "log_index", "transaction_hash", "token_address", "from_address", "to_address", "value"];
+    const OURS: [&str; 7] = ["block_number", "log_index", "tx_hash", "token", "from", "to", "value"];
+    let Some(data) = weir_tests::shared("data") else { return };
+    for (file, folder, first, last, count) in [
+        ("17173049_17173050.jsonl", "ethereum-etl-derived", 17_173_049, 17_173_050, 282),
+        ("1755634_1755635.jsonl", "ethereum", 1_755_634, 1_755_635, 1),
+        ("483920.csv", "ethereum", 483_920, 483_920, 2),
+    ] {
+        let recording = Recording::read(&data.join("rpc").join(folder), first..=last);
+        // ethereum-etl also lists ERC-721 transfers, which have a fourth topic.
+        let tokens = recording.0.iter().flat_map(Recording::logs).filter(|log| items(&log["topics"]).len() == 4);
+        let erc721: Vec<_> =
+            tokens.map(|log| ["blockNumber", "logIndex"].map(|it| number(&log[it]).to_string())).collect();
+        let rows = exported(&data.join(format!("expected/token_transfers_{file}")));
+        let mut want: Vec<_> = rows.iter().map(|row| THEIRS.map(|name| row[name].clone())).collect();
+        want.retain(|row| erc721.iter().all(|place| place[..] != row[..2]));
+        assert_eq!(want.len(), count);
+
+        let proxy = Proxy::start(recording);
+        for detail in [&[][..], &["--detail", "full"]] {
+            let folder = tempfile::tempdir().unwrap();
+            let mut run = weir(folder.path());
+            run.args(["run", &plugin("erc20_transfers"), "--source", &proxy.spec()]).args(detail);
+            let events = json_lines(&succeed(run.args(["--from", &first.to_string(), "--to", &last.to_string()])));
+            let records = events.iter().flat_map(|event| items(&event["records"]));
+            let got: Vec<_> = records.map(|it| OURS.map(|name| it["row"][name].to_string().replace('"', ""))).collect();
+            assert_eq!(got, want);
         }
     }
 }

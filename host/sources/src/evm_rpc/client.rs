@@ -112,7 +112,8 @@ impl Client {
     /// Makes the calls in one request if the endpoint allows, and repeats those that go unanswered.
     /// It waits for as long as endpoints are down, and fails only if none serves the right chain.
     ///
-    /// With `can_split`, calls that seem to overwhelm the endpoint are answered [`Cause::TooMuch`].
+    /// A call that keeps breaking an endpoint which otherwise works is answered [`Cause::TooMuch`].
+    /// With `can_split` all of them are, and sooner.
     pub async fn batch<T: Reply>(&self, calls: &[Call], can_split: bool) -> Result<Answers<T>> {
         let most_bytes = if can_split { MAX_RANGE_REPLY_BYTES } else { MAX_REPLY_BYTES };
         let mut answers: Vec<Option<Answer<T>>> = calls.iter().map(|_| None).collect();
@@ -127,6 +128,11 @@ impl Client {
             let request: Vec<&Call> = open.iter().map(|&index| &calls[index]).collect();
             let outcome = endpoint.exchange::<T>(&request, most_bytes).await;
             drop(slot);
+            let has_failed = matches!(endpoint.health.lock().condition, Condition::Failing(_));
+            if has_failed {
+                // The one that takes over may have stood idle since it was last checked.
+                self.distrust();
+            }
 
             let refusal = match outcome {
                 Ok(exchange) => {
@@ -147,11 +153,11 @@ impl Client {
                 Err(Fault::Wait) => continue,
                 Err(Fault::Failed(reason)) => {
                     failures += 1;
-                    if failures < TRIES {
+                    if failures < TRIES - u32::from(can_split) {
                         continue;
-                    } else if !can_split {
+                    } else if !can_split && open.len() > 1 {
                         // Some endpoints turn a batch away with no JSON-RPC error.
-                        endpoint.health.lock().set_batch(if open.len() > 1 { open.len() / 2 } else { size });
+                        endpoint.health.lock().set_batch(open.len() / 2);
                         continue;
                     }
                     Refusal::new(Cause::TooMuch, reason)
@@ -178,7 +184,8 @@ impl Client {
         let now = Instant::now();
         let rank = |(_, endpoint): &(usize, &Endpoint)| {
             let health = endpoint.health.lock();
-            (health.not_before.max(now), health.shunned_until.max(now))
+            let is_broken = health.trouble().is_some() && health.shunned_until > now;
+            (health.not_before.max(now), is_broken, health.shunned_until.max(now))
         };
         self.endpoints.iter().enumerate().min_by_key(rank).map_or(0, |(index, _)| index)
     }

@@ -14,6 +14,7 @@ use super::client::{Client, Fatal};
 use super::endpoint::Call;
 use super::health::backoff;
 use super::json::Header;
+use super::refusal::Cause;
 use super::transport::{self, Transport};
 use crate::SourceOptions;
 
@@ -24,6 +25,8 @@ const IDLE_FINALITY_POLLS: u32 = 10;
 const SUBSCRIBED_SLOWDOWN: u32 = 10;
 /// An endpoint whose head stands still for this many polls makes way for another.
 const STALL_POLLS: u32 = 30;
+/// A tag that has never worked is tried again once in this many polls.
+const MISSING_TAG_POLLS: u32 = 300;
 const QUIET_SOCKET: Duration = Duration::from_secs(300);
 const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -32,14 +35,6 @@ pub struct Head {
     pub header: Header,
     /// It was read before the head, and is not above it.
     pub final_number: Option<u64>,
-}
-
-/// What the `finalized` tag has shown.
-#[derive(Clone, Copy)]
-enum Tag {
-    /// It has not worked yet.
-    Missing,
-    At(u64),
 }
 
 pub struct Watcher<'a> {
@@ -91,13 +86,17 @@ impl<'a> Watcher<'a> {
 
     async fn poll(&self, activity: &Activity) -> anyhow::Error {
         let interval = Duration::from_millis(self.options.rpc_poll_ms.unwrap_or(1000));
-        let (mut tag, mut tag_read) = (Tag::Missing, None::<Instant>);
-        let (mut highest, mut moved, mut faults) = (self.stored, Instant::now(), 0);
+        let (mut tag, mut tag_read) = (None, None::<Instant>);
+        let (mut highest, mut moved, mut faults, mut passed_over) = (self.stored, Instant::now(), 0, 0);
         loop {
             let read = async {
-                let wait = if Some(moved) > tag_read { interval } else { interval * IDLE_FINALITY_POLLS };
+                let wait = match tag {
+                    None => interval * MISSING_TAG_POLLS,
+                    Some(_) if Some(moved) > tag_read => interval,
+                    Some(_) => interval * IDLE_FINALITY_POLLS,
+                };
                 if self.options.confirmations.is_none() && tag_read.is_none_or(|at| at.elapsed() >= wait) {
-                    tag = self.read_tag().await?.unwrap_or(tag);
+                    tag = self.read_tag().await?.or(tag);
                     tag_read = Some(Instant::now());
                 }
                 let mut latest = self.client.batch::<Header>(&[Call::block_tagged("latest")], false).await?;
@@ -120,11 +119,19 @@ impl<'a> Watcher<'a> {
             };
             (faults, *self.error.lock()) = (0, None);
             let (number, before) = (header.number.0, *self.heads.borrow());
+            let is_stalled =
+                before.is_some_and(|head| head.header == header) && moved.elapsed() > interval * STALL_POLLS;
+            if number < highest || is_stalled {
+                self.client.shun(endpoint);
+            }
+            // A head that has fallen is believed only after the other endpoints have had their turn.
+            if number < highest && passed_over + 1 < self.client.endpoints.len() {
+                passed_over += 1;
+                continue;
+            }
+            passed_over = 0;
             if before.map(|head| head.header) != Some(header) {
                 moved = Instant::now();
-            }
-            if number < highest || moved.elapsed() > interval * STALL_POLLS {
-                self.client.shun(endpoint);
             }
             if before.is_some_and(|head| number < head.header.number.0) {
                 // A dev chain that was reset looks like lag.
@@ -142,20 +149,27 @@ impl<'a> Watcher<'a> {
         }
     }
 
-    async fn read_tag(&self) -> Result<Option<Tag>> {
+    /// The `finalized` block's number, if the endpoint has that tag.
+    async fn read_tag(&self) -> Result<Option<u64>> {
         let mut answers = self.client.all::<Header>(&[Call::block_tagged("finalized")]).await?;
-        Ok(answers.pop().and_then(|answer| answer.ok()?).map(|header| Tag::At(header.number.0)))
+        match answers.pop() {
+            // An outage says nothing about the tag, and a depth in its place could make blocks final too soon.
+            Some(Err(refusal)) if refusal.cause == Cause::TooMuch => {
+                bail!("cannot read the finalized block: {refusal}")
+            }
+            answer => Ok(answer.and_then(|answer| answer.ok()?).map(|header| header.number.0)),
+        }
     }
 
-    fn finality(&self, tag: Tag, head: u64) -> Option<u64> {
+    fn finality(&self, tag: Option<u64>, head: u64) -> Option<u64> {
         let by_depth = head.checked_sub(self.options.finality_depth.unwrap_or(DEFAULT_FINALITY_DEPTH));
         match (self.options.confirmations, tag) {
             (Some(depth), _) => head.checked_sub(depth),
-            (None, Tag::Missing) => by_depth,
             // Some nodes answer with the genesis block for ever.
-            (None, Tag::At(0)) => by_depth.or(Some(0)),
-            // A head below finality is from a node that is behind, and may be an orphan.
-            (None, Tag::At(number)) => (number <= head).then_some(number),
+            (None, Some(0)) => by_depth.or(Some(0)),
+            (None, Some(number)) if number <= head => Some(number),
+            // There is no tag, or the head is from a node that is behind, and may be an orphan.
+            (None, _) => by_depth,
         }
     }
 

@@ -129,6 +129,8 @@ pub struct LogsLoader {
     pub sizer: Mutex<ranges::Sizer>,
     /// Nodes at different heights have been seen behind one URL.
     pub is_uneven: AtomicBool,
+    /// A single block has been refused, and that has been logged.
+    pub has_warned: AtomicBool,
     matcher: Matcher,
 }
 
@@ -136,7 +138,11 @@ impl LogsLoader {
     pub fn new(blocks: Arc<BlockLogs>, spec: &FilterSpec) -> Self {
         let queries = queries(spec);
         let sizer = ranges::Sizer::new(queries.iter().any(String::is_empty)).into();
-        Self { blocks, queries, sizer, is_uneven: false.into(), matcher: Matcher::new(spec) }
+        Self { blocks, queries, sizer, is_uneven: false.into(), has_warned: false.into(), matcher: Matcher::new(spec) }
+    }
+
+    pub fn is_unfiltered(&self) -> bool {
+        self.queries.iter().any(String::is_empty)
     }
 
     pub fn matches(&self, log: &Log) -> bool {

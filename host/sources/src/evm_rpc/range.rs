@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::de::IgnoredAny;
 use tokio::time::sleep;
 use weir_abi::evm::Builder;
 use weir_chain::follow::Body;
@@ -16,7 +17,7 @@ use weir_stream::Mark;
 use super::endpoint::Call;
 use super::health::backoff;
 use super::hex::{Either, Quantity};
-use super::json::{Header, Log, micros};
+use super::json::{Header, Log, Outline, micros};
 use super::logs::{LogsLoader, body, looks_capped};
 use super::refusal::Cause;
 use super::walker::{MAX_SKIPPED_HEIGHTS, lacking};
@@ -29,6 +30,9 @@ const AGREEING_UNEVEN: u32 = 6;
 const WITNESS_TRIES: u32 = 6;
 const TRIES_PER_HEIGHT: u32 = 2;
 const QUERIES_PER_REQUEST: usize = 8;
+/// How far back a block with logs is looked for, and how often `eth_getLogs` is asked for one of them.
+const SAMPLE_BLOCKS: u64 = 8;
+const SAMPLES: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Span {
@@ -61,6 +65,34 @@ struct Fetch<'a> {
     bytes: usize,
 }
 
+/// Checks that whatever answers `eth_getLogs` has the logs of the blocks near `last`. A witness cannot show that
+/// if a gateway sends each call of a batch its own way, or if a node indexes logs later than it takes blocks.
+pub async fn check_index(loader: &LogsLoader, last: u64) -> Result<()> {
+    let blocks = &loader.blocks;
+    let mut found = None;
+    for heights in [last..last + 1, last.saturating_sub(SAMPLE_BLOCKS)..last] {
+        if found.is_none() {
+            found = blocks.outlines(heights).await?.into_iter().flatten().rfind(Outline::has_bloom);
+        }
+    }
+    let Some((header, logs)) = blocks.of(found.into_iter().collect()).await?.pop() else { return Ok(()) };
+    let Some(log) = logs.first() else { return Ok(()) };
+    let number = header.number.0;
+    let sample = logs_call(number, number, &format!(r#","address":["{}"]"#, log.address));
+    let answers = blocks.client.all::<Vec<IgnoredAny>>(&vec![sample; SAMPLES]).await?;
+    let empty = answers.iter().filter(|answer| matches!(answer, Ok(Some(logs)) if logs.is_empty())).count();
+    loader.is_uneven.fetch_or(empty > 0, Ordering::Relaxed);
+    ensure!(
+        empty < SAMPLES,
+        "eth_getLogs finds nothing in block {number}, which has logs\nhelp: wait for the node to index them, or add another endpoint"
+    );
+    Ok(())
+}
+
+fn logs_call(first: u64, last: u64, query: &str) -> Call {
+    Call::new("eth_getLogs", format_args!(r#"{{"fromBlock":"{first:#x}","toBlock":"{last:#x}"{query}}}"#))
+}
+
 /// `None` if the endpoint wants a smaller range.
 pub async fn fetch(loader: &LogsLoader, span: Span) -> Result<Option<Stretch>> {
     let mut fetch = Fetch { loader, span, witness_at: span.last, witness: None, logs: Vec::new(), bytes: 0 };
@@ -80,9 +112,7 @@ impl Fetch<'_> {
         let mut open: Vec<(&String, u64, u32)> = queries.iter().map(|query| (query, self.span.first, 0)).collect();
         let mut misses = 0;
         while !open.is_empty() {
-            let calls = open.iter().map(|(query, first, _)| {
-                Call::new("eth_getLogs", format_args!(r#"{{"fromBlock":"{first:#x}","toBlock":"{last:#x}"{query}}}"#))
-            });
+            let calls = open.iter().map(|(query, first, _)| logs_call(*first, last, query));
             let calls: Vec<Call> = [Call::block_at(self.witness_at, false)].into_iter().chain(calls).collect();
             let reply = client.batch::<Either<Header, Vec<Log>>>(&calls, self.span.blocks() > 1).await?;
             let mut answers = reply.answers.into_iter();
@@ -93,7 +123,12 @@ impl Fetch<'_> {
             for answer in answers {
                 lists.push(match answer {
                     Err(it) if matches!(it.cause, Cause::NoBlock | Cause::SkippedHeight) => None,
-                    Err(_) => return Ok(false),
+                    Err(refusal) => {
+                        if self.span.blocks() == 1 && !self.loader.has_warned.swap(true, Ordering::Relaxed) {
+                            tracing::warn!("eth_getLogs is refused for block {last} alone, so such blocks are fetched whole: {refusal}");
+                        }
+                        return Ok(false);
+                    }
                     Ok(list) => list.and_then(Either::list),
                 });
             }
@@ -163,7 +198,6 @@ impl Fetch<'_> {
             let (header, body) = self.loader.load(&self.loader.blocks.fetch(through.hash).await?);
             blocks.extend(body.map(|body| (header.mark(), body)));
         }
-        // The next range may well be smaller, so this one says nothing of how large a range can be.
         Ok(Stretch { blocks, through: through.link().mark(), bytes: 0 })
     }
 
@@ -191,7 +225,7 @@ impl Fetch<'_> {
 
     async fn finish(mut self) -> Result<Stretch> {
         let through = self.last_header().await?;
-        if self.loader.queries.iter().any(String::is_empty) {
+        if self.loader.is_unfiltered() {
             self.fill_gaps(through.number.0).await?;
         }
         let mut logs = self.logs;

@@ -112,6 +112,10 @@ pub async fn catch_up(walker: &Walker<LogsLoader>, head: Head) -> Result<()> {
     }
     walker.checked().await?;
 
+    // With no filter, each block that gives no logs is checked by itself.
+    if !loader.is_unfiltered() {
+        range::check_index(loader, last).await?;
+    }
     let first = follower.next_block();
     let mut tasks: VecDeque<Task> =
         (first <= last).then_some(Task { span: Span { first, last }, fetch: None }).into_iter().collect();

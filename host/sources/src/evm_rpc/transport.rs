@@ -181,6 +181,8 @@ impl Transport {
 
     /// Opens a socket of the caller's own.
     pub async fn connect(&self) -> Result<Socket> {
+        // The handshake takes the process's provider, which rustls will not guess if two are compiled in.
+        let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         let open = async {
             let mut request = self.url.as_str().into_client_request()?;
             request.headers_mut().extend(self.headers.clone());
