@@ -6,6 +6,7 @@
 //! **Ingest.** `replay-rpc`, in a process of its own, serves recorded mainnet blocks. The source runs in this one,
 //! from an empty store until its last block is durable. CPU is this process's user and system time. Wall time
 //! includes waiting for the server, which is written in Python. The stored transfers are counted and checked.
+//! An argument sets the number of blocks.
 
 use std::time::Instant;
 
@@ -16,7 +17,7 @@ use weir_stream::Parts;
 use weir_tests::Replay;
 use weir_tests::rpc::{Source, StoredLog, TRANSFER, bytes, rare_contract_calls};
 
-const BLOCKS: u64 = 2000;
+const DEFAULT_BLOCKS: u64 = 2000;
 
 fn cpu_seconds() -> Result<f64> {
     let stat = std::fs::read_to_string("/proc/self/stat")?;
@@ -25,8 +26,8 @@ fn cpu_seconds() -> Result<f64> {
     Ok(ticks / rustix::param::clock_ticks_per_second() as f64)
 }
 
-fn ingest(replay: &Replay, detail: Detail, transfers: u64) -> Result<()> {
-    let (from, to) = (Some(1.into()), Some(BLOCKS));
+fn ingest(replay: &Replay, detail: Detail, blocks: u64, transfers: u64) -> Result<()> {
+    let (from, to) = (Some(1.into()), Some(blocks));
     let mut source =
         Source::add(&[replay.spec()], SourceOptions { from, to, detail: Some(detail), ..Default::default() })?;
     source.filter(&json!({"logs": [{"topics": [[TRANSFER]]}]}).to_string())?;
@@ -50,12 +51,13 @@ fn ingest(replay: &Replay, detail: Detail, transfers: u64) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let replay = Replay::start(BLOCKS + 100).context("replay-rpc is missing")?;
-    let transfers = Replay::expect(BLOCKS).and_then(|answers| answers["transfers"].as_u64()).context("no answers")?;
-    println!("Ingesting {BLOCKS} mainnet blocks with {transfers} transfers:\n");
+    let blocks = std::env::args().nth(1).map_or(Ok(DEFAULT_BLOCKS), |blocks| blocks.parse())?;
+    let replay = Replay::start(blocks + 100).context("replay-rpc is missing")?;
+    let transfers = Replay::expect(blocks).and_then(|answers| answers["transfers"].as_u64()).context("no answers")?;
+    println!("Ingesting {blocks} mainnet blocks with {transfers} transfers:\n");
     println!("| Detail | Calls | JSON (MB) | Wall (s) | CPU (s) | MB a CPU second |\n|---|--:|--:|--:|--:|--:|");
     for detail in [Detail::Logs, Detail::Full] {
-        ingest(&replay, detail, transfers)?;
+        ingest(&replay, detail, blocks, transfers)?;
     }
 
     println!("\nOne contract with 100 logs in 1,000,000 blocks:\n");

@@ -92,7 +92,11 @@ pub fn parts(kind: Kind, parts: &Value) -> String {
             let _ = writeln!(out, "{name}: replaying {}", text(&part["replay"]));
         }
         for endpoint in items(&part["endpoints"]) {
-            let _ = writeln!(out, "{name}: {}", text(endpoint));
+            let [url, state, calls, requests, errors] =
+                ["url", "state", "calls", "requests", "errors"].map(|field| text(&endpoint[field]));
+            let error = endpoint["error"].as_str().map(|error| format!(": {error}")).unwrap_or_default();
+            let _ =
+                writeln!(out, "{name}: {url} {state}, {calls} calls in {requests} requests, {errors} errors{error}");
         }
     }
     out
