@@ -177,7 +177,7 @@ impl Demo {
             from: from[12..].into(),
             to: token[12..].into(),
             input: [&TRANSFER_SELECTOR[..], &to[..], &value[..]].concat(),
-            value: BigInt { bytes: vec![0], ..BigInt::default() }.into(),
+            value: BigInt { bytes: vec![0] }.into(),
             gas_limit: GAS_PER_TRANSFER,
             gas_used: GAS_PER_TRANSFER,
             status: TransactionTraceStatus::SUCCEEDED.into(),

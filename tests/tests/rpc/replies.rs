@@ -79,7 +79,7 @@ fn r6_logs_and_receipts_of_another_block_are_discarded() {
         proxy.on_call(move |call, chain| {
             let mut result = chain.answer(call)?;
             let is_range = call.range().is_some();
-            if let Some(items) = result.as_array_mut().filter(|items| !items.is_empty() && !(wrong_index && is_range))
+            if let Some(items) = result.as_array_mut().filter(|items| !(items.is_empty() || wrong_index && is_range))
                 && spoilt.insert(number(&items[0]["blockNumber"]))
             {
                 let item = &mut items[0];

@@ -38,7 +38,7 @@ fn number(quantity: Option<Quantity>) -> u64 {
 }
 
 fn big(data: impl Into<Option<Data>>) -> Option<BigInt> {
-    data.into().filter(|data| !data.0.is_empty()).map(|data| BigInt { bytes: data.0, ..BigInt::default() })
+    data.into().filter(|data| !data.0.is_empty()).map(|data| BigInt { bytes: data.0 })
 }
 
 fn list(items: Option<Vec<Data>>) -> Vec<Vec<u8>> {
@@ -88,7 +88,6 @@ pub fn block(block: Block, mut receipts: Vec<Receipt>) -> model::Block {
         validator_index: withdrawal.validator_index.0,
         address: withdrawal.address.0,
         amount: withdrawal.amount.0,
-        ..Default::default()
     });
     model::Block {
         ver: MODEL_VERSION,
@@ -128,7 +127,6 @@ fn trace(transaction: Transaction, receipt: Receipt, position: u64, ordinal: &mu
         index,
         block_index: log.log_index.0 as u32,
         ordinal: next_ordinal(),
-        ..Default::default()
     });
     let outcome = model::TransactionReceipt {
         state_root: receipt.root.0,
@@ -144,11 +142,11 @@ fn trace(transaction: Transaction, receipt: Receipt, position: u64, ordinal: &mu
         Some(Quantity(1)) => TransactionTraceStatus::SUCCEEDED,
         Some(_) => TransactionTraceStatus::FAILED,
     };
-    let access_list = transaction.access_list.into_iter().flatten().map(|access| model::AccessTuple {
-        address: access.address.0,
-        storage_keys: list(access.storage_keys),
-        ..Default::default()
-    });
+    let access_list = transaction
+        .access_list
+        .into_iter()
+        .flatten()
+        .map(|access| model::AccessTuple { address: access.address.0, storage_keys: list(access.storage_keys) });
     let authorizations = transaction.authorization_list.into_iter().flatten().map(|it| model::SetCodeAuthorization {
         chain_id: it.chain_id.0,
         address: it.address.0,
