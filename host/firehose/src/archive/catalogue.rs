@@ -1,13 +1,17 @@
 //! The store's record of what one stream has in the archive, so that no read has to list files.
 
-use std::io::ErrorKind;
 use std::path::PathBuf;
+use std::{fs, io};
 
 use anyhow::Result;
 use bytes::Bytes;
 use prost::Message;
 use weir_stream::{Area, Store, Txn};
 
+use super::files::{bundle_name, side_name};
+use super::index;
+
+const PREFIX: &[u8] = b"archive/";
 const HOME: u8 = b'h';
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -71,6 +75,13 @@ impl Runs {
         }
     }
 
+    /// Drops and returns the runs that lie wholly below `sequence`.
+    fn take_below(&mut self, sequence: u64, txn: &mut Txn) -> Vec<Run> {
+        let gone: Vec<Run> = self.all.drain(..self.all.len() - self.from(sequence).len()).collect();
+        gone.iter().for_each(|run| txn.delete(Area::Meta, self.key(run)));
+        gone
+    }
+
     pub fn push(&mut self, run: Run, txn: &mut Txn) {
         self.truncate(run.first, txn);
         txn.put(Area::Meta, self.key(&run), run.encode_to_vec());
@@ -90,7 +101,7 @@ pub struct Catalogue {
 }
 
 fn key(stream: &str, kind: &[u8]) -> Vec<u8> {
-    [b"archive/", stream.as_bytes(), b"/", kind].concat()
+    [PREFIX, stream.as_bytes(), b"/", kind].concat()
 }
 
 pub fn default_place(store: &Store) -> PathBuf {
@@ -107,23 +118,51 @@ impl Catalogue {
         })
     }
 
+    /// The streams that have a catalogue.
+    pub fn names(store: &Store) -> Result<Vec<String>> {
+        let (mut names, mut after) = (Vec::new(), PREFIX.to_vec());
+        while let Some((found, _)) = store.scan_after(Area::Meta, PREFIX, &after).next().transpose()? {
+            let name = found[PREFIX.len()..].split(|byte| *byte == b'/').next().unwrap_or_default();
+            let name = names.push_mut(String::from_utf8(name.into())?);
+            after = key(name, &[u8::MAX]);
+        }
+        Ok(names)
+    }
+
     pub fn save_home(&self, txn: &mut Txn) {
         txn.put(Area::Meta, key(&self.stream, &[HOME]), self.home.encode_to_vec());
     }
 
-    /// Forgets a stream. Its files go too if they are in the data folder; elsewhere, others may read them.
+    /// The stream's files if they are in the data folder. Elsewhere none is deleted, as others may read it.
+    fn own_folder(&self, store: &Store) -> Option<PathBuf> {
+        let Home { place, folder, .. } = &self.home;
+        (place.is_empty() && !folder.is_empty()).then(|| default_place(store).join(folder))
+    }
+
+    /// Forgets the files whose messages have all been pruned.
+    pub fn prune(&mut self, store: &Store, first: u64, txn: &mut Txn) -> Result<()> {
+        let (bundles, indexes) = (self.bundles.take_below(first, txn), self.indexes.take_below(first, txn));
+        let Some(folder) = self.own_folder(store) else { return Ok(()) };
+        let names = bundles.iter().flat_map(|run| [bundle_name(run.block), side_name(run.block)]);
+        names.chain(indexes.iter().map(index::name)).try_for_each(|name| if_there(fs::remove_file(folder.join(name))))
+    }
+
+    /// Forgets a stream.
     pub fn erase(store: &Store, stream: &str) -> Result<()> {
-        let home = Self::load(store, stream)?.home;
-        if home.place.is_empty() && !home.folder.is_empty() {
-            match std::fs::remove_dir_all(default_place(store).join(home.folder)) {
-                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
-                _ => {}
-            }
+        if let Some(folder) = Self::load(store, stream)?.own_folder(store) {
+            if_there(fs::remove_dir_all(folder))?;
         }
         let mut txn = store.begin();
         for entry in store.scan(Area::Meta, &key(stream, &[])) {
             txn.delete(Area::Meta, entry?.0);
         }
         Ok(txn.commit()?)
+    }
+}
+
+fn if_there(removal: io::Result<()>) -> Result<()> {
+    match removal {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
+        _ => Ok(()),
     }
 }

@@ -91,6 +91,9 @@ impl Merger {
                 return Ok(false);
             }
         }
+        let mut txn = self.stream.store().begin();
+        self.shelf.catalogue.write().prune(self.stream.store(), status.first, &mut txn)?;
+        txn.commit()?;
         forked::expire(&self.stream)?;
         self.settled = Some(status);
         Ok(false)
@@ -98,10 +101,19 @@ impl Merger {
 
     /// How many messages the bundles hold, up to the first bundle that a rewind has reached.
     fn archived(&self, status: &Status) -> Result<u64> {
-        let (runs, end) = {
-            let bundles = &self.shelf.catalogue.read().bundles;
-            (bundles.from(status.first_stored).to_vec(), bundles.end())
-        };
+        // A stream that was removed in mid-merge may have left a record that continues nothing.
+        let mut end = status.first_stored;
+        let continues = |run: &&Run| run.first <= end && std::mem::replace(&mut end, run.end) < run.end;
+        let runs: Vec<Run> = self
+            .shelf
+            .catalogue
+            .read()
+            .bundles
+            .from(status.first_stored)
+            .iter()
+            .take_while(continues)
+            .cloned()
+            .collect();
         let stands = |run: &Run| -> Result<bool> {
             let last = self.stream.message(run.end - 1, Parts::View)?.filter(|_| run.end <= status.finality.position);
             Ok(last.is_some_and(|last| last.digest.0 == run.digest[..]))

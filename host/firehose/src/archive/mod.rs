@@ -58,6 +58,10 @@ impl Archives {
     pub fn attach(store: &Store, place: Option<&str>) -> Result<Arc<Self>> {
         let place = place.map(files::anchored).transpose()?;
         let archives = Self { store: store.clone(), place, streams: Mutex::default() };
+        // A crash may have come between a stream's removal and the clearing up.
+        for name in Catalogue::names(store)?.iter().filter(|name| store.stream(name).is_err()) {
+            archives.forget(name)?;
+        }
         archives.refresh()?;
         Ok(Arc::new(archives))
     }
@@ -102,12 +106,16 @@ impl Archives {
         self.store.stream(name).ok().filter(|stream| stream.status().id == id)
     }
 
+    fn forget(&self, name: &str) -> Result<()> {
+        Catalogue::erase(&self.store, name)?;
+        forked::delete_below(&self.store, name, u64::MAX)
+    }
+
     /// Takes up new streams, and clears up after removed ones.
     fn refresh(&self) -> Result<()> {
         let mut streams = self.streams.lock();
         for (name, _) in streams.extract_if(.., |name, entry| self.stream(name, entry.id).is_none()) {
-            Catalogue::erase(&self.store, &name)?;
-            forked::delete_below(&self.store, &name, u64::MAX)?;
+            self.forget(&name)?;
         }
         for stream in self.store.streams() {
             let (name, status) = (stream.name(), stream.status());

@@ -27,21 +27,23 @@ const LOAD_BYTES: u64 = 2 << 20;
 const LOADS_AHEAD: usize = 3;
 /// Each cache holds this many entries, whatever the number of readers.
 const CACHE_ENTRIES: usize = 24;
+/// More readers than this would push each other's loads out of the cache.
+const READERS_AHEAD: usize = CACHE_ENTRIES / LOADS_AHEAD;
 /// A jump shorter than this is not worth losing the loads that are under way.
 const SHORTEST_JUMP: u64 = 8;
 /// A search returns after this long, so that its reader can report progress.
 const SEARCH_TIME: Duration = Duration::from_millis(200);
 
 /// The newest few entries.
-struct Recent<K, V>(Mutex<VecDeque<(K, V)>>);
+struct Recent<K, V, const ENTRIES: usize = CACHE_ENTRIES>(Mutex<VecDeque<(K, V)>>);
 
-impl<K, V> Default for Recent<K, V> {
+impl<K, V, const ENTRIES: usize> Default for Recent<K, V, ENTRIES> {
     fn default() -> Self {
         Self(Mutex::default())
     }
 }
 
-impl<K: PartialEq, V> Recent<K, V> {
+impl<K: PartialEq, V, const ENTRIES: usize> Recent<K, V, ENTRIES> {
     fn take(&self, key: &K) -> Option<V> {
         let mut entries = self.0.lock();
         let index = entries.iter().position(|entry| entry.0 == *key)?;
@@ -51,7 +53,7 @@ impl<K: PartialEq, V> Recent<K, V> {
     fn put(&self, key: K, value: V) {
         let mut entries = self.0.lock();
         entries.push_front((key, value));
-        entries.truncate(CACHE_ENTRIES);
+        entries.truncate(ENTRIES);
     }
 
     fn get_or(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<V>
@@ -84,7 +86,7 @@ pub struct Shelf {
     searches: Recent<(Bytes, Query), Arc<RoaringBitmap>>,
     ahead: Recent<(Bytes, usize, Parts), Pending<Vec<Message>>>,
     /// Where reads have ended.
-    ends: Recent<(u64, Parts), ()>,
+    ends: Recent<(u64, Parts), (), READERS_AHEAD>,
 }
 
 impl Shelf {

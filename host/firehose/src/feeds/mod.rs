@@ -144,6 +144,9 @@ impl Outlet {
             "block {number} has no traces, and the stream promises them\nhelp: add the source again with --detail full"
         );
         let placed = self.follower.push(header, Some(body)).await?;
+        if placed == Placed::Canonical && self.follower.next_block() <= number {
+            tracing::warn!("leaving out block {number}, which has the id of an earlier block");
+        }
         self.activity.update(|report| report.upstream_head = report.upstream_head.max(Some(number)));
         self.set_running().await.map(|()| placed)
     }
