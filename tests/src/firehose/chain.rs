@@ -97,6 +97,18 @@ impl Branch {
     }
 }
 
+/// The 17 public mainnet blocks with traces, over and over, as a final chain from block 0.
+pub fn mainnet_blocks(count: u64) -> impl Iterator<Item = Block> {
+    let files = files_ending(&crate::shared("data/firehose/one-blocks").expect("the public blocks"), ".zst");
+    let decode = |block: Block| model::Block::decode_from_slice(&block.payload.value).expect("a block");
+    let mut models: Vec<_> = files.iter().flat_map(|file| read_dbin(file)).map(decode).collect();
+    (0..count).map(move |number| {
+        let (place, model) = (MAIN.model(number), &mut models[number as usize % files.len()]);
+        (model.number, model.hash, model.header) = (number, place.hash, place.header);
+        Block::ethereum(model.encode_to_bytes(), Some(number)).expect("a block")
+    })
+}
+
 pub fn fire_line(Block { place, payload }: &Block) -> String {
     let nanos = place.time.map_or(0, |time| time.seconds * 1_000_000_000 + i64::from(time.nanos));
     let (own, parent) = (format!("{} {}", place.num, place.id), format!("{} {}", place.parent_num, place.parent_id));

@@ -254,3 +254,37 @@ fn a_removed_stream_takes_its_files_and_a_logs_stream_has_none() {
     archives.catch_up().unwrap();
     assert_eq!(rig.files(".dbin.zst"), [""; 0].map(PathBuf::from));
 }
+
+#[test]
+fn pruning_deletes_the_bundles_that_it_has_passed() {
+    let rig = Rig::new(None, 0);
+    let before = rig.change(|writer| MAIN.append(writer, 0..300));
+    let (stream, archives) = rig.open();
+    stream.prune(0, 150).unwrap();
+    archives.catch_up().unwrap();
+    assert_eq!((rig.files(".dbin.zst").len(), rig.files(".side").len()), (2, 2));
+    let rest = read(&stream, Options { start: weir_stream::Start::Sequence(150), ..Options::default() });
+    assert!(rest.unwrap() == before[150..]);
+}
+
+#[test]
+fn a_forked_block_is_kept_for_fifty_thousand_blocks() {
+    use weir_firehose::pb::firehose::single_block_request::{BlockHashAndNumber, Reference};
+    let rig = Rig::new(None, 0);
+    let (stream, archives) = rig.open();
+    let mut writer = stream.writer().unwrap();
+    MAIN.append(&mut writer, 0..4);
+    let mut txn = stream.store().begin();
+    weir_firehose::forked::keeper("eth")(&writer.message(3, Parts::All).unwrap(), &mut txn).unwrap();
+    txn.commit().unwrap();
+    rewind(&mut writer, 3);
+    // With a pruned front nothing is merged, which would take long over so wide a gap.
+    writer.prune(1).unwrap();
+    let server = serve(weir_firehose::server::add_services(Default::default(), stream.store().clone(), None));
+    for (head, is_kept) in [(50_003, true), (50_004, false)] {
+        MAIN.append(&mut writer, head..head + 1);
+        archives.catch_up().unwrap();
+        let orphan = Reference::BlockHashAndNumber(BlockHashAndNumber { num: 3, hash: MAIN.id(3) });
+        assert_eq!(Client::new(&server.address).fetch(orphan).is_ok(), is_kept);
+    }
+}

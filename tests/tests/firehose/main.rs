@@ -4,3 +4,7 @@ mod archive;
 mod filters;
 mod formats;
 mod golden;
+mod live;
+mod server;
+mod sources;
+mod upstream;
