@@ -37,5 +37,5 @@ format-scripts: $(SCRIPT_TOOLS)/installed
 	cd plugin-sdk && $(SCRIPT_TOOLS)/node_modules/.bin/biome check --write
 	$(SCRIPT_TOOLS)/venv/bin/ruff format --no-cache plugin-sdk
 
-bench-languages: release plugins services
+bench-languages: release plugins
 	$(CARGO_TARGET_DIR)/release/bench-languages

@@ -85,6 +85,7 @@ impl Fixture {
                 fixture
                     .apply(pb::Event::decode_length_delimited(&mut rest)?.kind.context("an event is empty")?.into())?;
             }
+            ensure!(!fixture.messages.is_empty(), "it holds no message");
             Ok(fixture)
         };
         read().map_err(|error| {

@@ -40,7 +40,7 @@ pub async fn execute(command: Command, node: impl Future<Output = Result<Client>
     match command {
         Command::New(new) => new.execute(),
         Command::Build { path } => {
-            let module = blocking(move || module_for(&path)).await?;
+            let module = blocking(move || Project::find(&path)?.build()).await?;
             rehearsal::say(module.display())
         }
         Command::Test(test) => blocking(move || test.execute()).await,

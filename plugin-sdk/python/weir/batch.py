@@ -1,7 +1,7 @@
 """What a transform and the invalidate hook are given."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -51,6 +51,7 @@ class Item:
 @dataclass
 class Records:
     _items: Sequence[Item]
+    _inputs: Mapping[str, Sequence[Table]]
 
     def rows(self, table: type[R]) -> Iterator[R]:
         """The rows inserted or upserted in a table, in order."""
@@ -66,6 +67,8 @@ class Records:
             yield {field: cells[field] for field in table._table.key}
 
     def _records(self, table: Table, is_delete: bool) -> Iterator[dict[str, Any]]:
+        if not any(table in tables for tables in self._inputs.values()):
+            raise LookupError(f"table `{table.name}` is not among those that are read here")
         for item in self._items:
             for index, (position, op, row) in enumerate(records(item.data) if table in item.tables else ()):
                 if item.tables[position] is table and (op == DELETE) == is_delete:
@@ -100,7 +103,10 @@ class Batch(Records):
 
     def input(self, name: str) -> "Batch":
         """Only what one input holds."""
-        return Batch([item for item in self._items if item.name == name], self.block_number, self.time)
+        if name not in self._inputs:
+            raise LookupError(f"the plugin has no input `{name}`")
+        items = [item for item in self._items if item.name == name]
+        return Batch(items, {name: self._inputs[name]}, self.block_number, self.time)
 
     @property
     def blocks(self) -> list[Block]:

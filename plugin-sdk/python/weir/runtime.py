@@ -136,12 +136,14 @@ def exports_of(path: str, default_name: str) -> type:
         def process(self, batch: types.Batch) -> bytes:
             items = [Item(*inputs[item.input], item.sequence, item.data) for item in batch.items]
             number = batch.block.number if batch.block else None
-            return encode(plugin.transform(Batch(items, number, EPOCH + batch.time * MICROSECOND)), tables, "tables")
+            step = Batch(items, dict(inputs), number, EPOCH + batch.time * MICROSECOND)
+            return encode(plugin.transform(step), tables, "tables")
 
         @guarded
         def invalidate(self, event: types.Invalidation) -> bytes:
             items = [Item(default_name, tables, voided.sequence, voided.records) for voided in event.voided]
-            reorg = Reorg(items, inputs[event.input][0], event.sequence, event.kept.number if event.kept else None)
+            kept = event.kept.number if event.kept else None
+            reorg = Reorg(items, {default_name: tables}, inputs[event.input][0], event.sequence, kept)
             return encode(plugin.invalidate(reorg) if plugin.invalidate else None, notices, "notices")
 
     return Exports

@@ -36,6 +36,7 @@ export class Batch {
     readonly blockNumber: number | null,
     /** The time of the block or of the pushed request. */
     readonly time: Date,
+    private readonly inputs: Readonly<Record<string, Input>>,
     private readonly items: Item[],
   ) {}
 
@@ -46,9 +47,12 @@ export class Batch {
 
   /** Only what one input holds. */
   input(name: string): Batch {
+    const input = this.inputs[name];
+    if (!input) throw new TypeError(`the plugin has no input \`${name}\``);
     return new Batch(
       this.blockNumber,
       this.time,
+      { [name]: input },
       this.items.filter((item) => item.name === name),
     );
   }
@@ -113,6 +117,9 @@ export class Batch {
   }
 
   private *records<Read>(table: Table<Read>, isDelete: boolean): Generator<Read> {
+    if (!Object.values(this.inputs).some(({ tables }) => tables.includes(table))) {
+      throw new TypeError(`table \`${table.name}\` is not among those that are read here`);
+    }
     for (const { name, input, sequence, data } of this.items) {
       const position = input.tables.indexOf(table);
       let index = 0;

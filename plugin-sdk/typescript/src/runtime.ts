@@ -70,11 +70,7 @@ function encode(output: Iterable<object> | undefined, tables: readonly Table[], 
     if (!number) throw new TypeError(`table \`${table.name}\` is not among the plugin's \`${field}\``);
     records.push(`0a${withLength(`${number}${op}1a${withLength(digits)}`)}`);
   }
-  try {
-    return Uint8Array.fromHex(records.join(""));
-  } catch {
-    throw new TypeError("a value in a bytes or address column has a character that is no hex digit");
-  }
+  return Uint8Array.fromHex(records.join(""));
 }
 
 function describe(plugin: Plugin, name: string, tables: readonly Table[], params: [string, string][]): object {
@@ -125,14 +121,14 @@ export function exportsOf(plugin: Plugin, name: string, userLines: () => UserLin
         return { name, input, sequence, data };
       });
       return encode(
-        plugin.transform(new Batch(numberOf(block), new Date(Number(time / 1000n)), named)),
+        plugin.transform(new Batch(numberOf(block), new Date(Number(time / 1000n)), plugin.inputs, named)),
         tables,
         "tables",
       );
     }),
     invalidate: guarded(({ input, sequence, kept, voided }) => {
       const own = voided.map(({ sequence, records }): Item => ({ name, input: { tables }, sequence, data: records }));
-      const page = new Batch(null, new Date(0), own);
+      const page = new Batch(null, new Date(0), { own: { tables } }, own);
       const reorg = {
         input: inputs[input]?.[0] ?? "",
         sequence,

@@ -232,19 +232,30 @@ export class Table<Read = unknown, Written = never, Key = never> {
 
   private write(columns: Column[], row: unknown): string {
     const cells = row as Record<string, unknown>;
-    let [digits, index] = ["", 0];
     try {
-      for (; index < columns.length; index++) {
+      let digits = "";
+      for (let index = 0; index < columns.length; index++) {
         const { name, write } = columns[index] as Column;
         digits += write(cells[name]);
       }
+      // One native pass checks every hex digit of the row.
+      Uint8Array.fromHex(digits);
+      return digits;
     } catch (error) {
-      const { name } = columns[index] as Column;
-      throw new TypeError(
-        `column \`${name}\` of table \`${this.name}\` cannot be ${toJson(cells[name])}: ${(error as Error).message}`,
-      );
+      throw this.explain(columns, cells) ?? error;
     }
-    return digits;
+  }
+
+  private explain(columns: Column[], cells: Record<string, unknown>): TypeError | undefined {
+    for (const { name, write } of columns) {
+      try {
+        Uint8Array.fromHex(write(cells[name]));
+      } catch (error) {
+        const cell = `column \`${name}\` of table \`${this.name}\``;
+        return new TypeError(`${cell} cannot be ${toJson(cells[name])}: ${(error as Error).message}`);
+      }
+    }
+    return undefined;
   }
 
   /** @internal */

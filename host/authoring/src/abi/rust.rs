@@ -72,7 +72,12 @@ fn cell(field: &Field) -> (String, String) {
 
 fn declaration(field: &Field) -> String {
     let indexed = if field.is_indexed { " indexed" } else { "" };
-    format!("{}{indexed} {}", field.kind.spelled(&|inner| inner.name.clone()), name(field))
+    let kind = field.kind.spelled(&|inner| inner.name.clone());
+    // Without `returns`, `sol!` would read the name of a function field as a modifier.
+    let kind = kind
+        .strip_prefix("function")
+        .map_or(kind.clone(), |arrays| format!("function() external returns (bool){arrays}"));
+    format!("{kind}{indexed} {}", name(field))
 }
 
 /// Events that share a name go in different modules.

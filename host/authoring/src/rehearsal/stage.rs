@@ -2,6 +2,8 @@
 //!
 //! Inputs are always merged by time, so that the order of steps does not depend on how they are fed.
 
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
@@ -16,8 +18,8 @@ use weir_stream::{EventKind, Mark, Message, Options, Order, Store, Stream, Write
 use crate::fixture::Fixture;
 
 const NAME: &str = "plugin";
-/// How many times a trial interrupts the plugin, at most.
-const INTERRUPTIONS: usize = 4;
+/// A trial interrupts the plugin once in each part of its fixtures.
+const PARTS: usize = 5;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Trial {
@@ -93,19 +95,19 @@ impl Stage {
         let mut plugin =
             Plugin::create(environment.clone(), NAME, loaded, &Wiring { inputs, from_block: None }, false)?;
 
-        let parts = if matches!(trial, Trial::Restarts | Trial::Forks) { INTERRUPTIONS + 1 } else { 1 };
-        for part in 0..parts {
-            for (writer, fixture) in writers.iter_mut().zip(&self.fixtures) {
-                let bound = |part: usize| (fixture.messages.len() * part).div_ceil(parts);
-                let messages = &fixture.messages[bound(part)..bound(part + 1)];
-                if trial == Trial::Forks && fixture.schema.order() == Order::Block && !messages.is_empty() {
-                    let (length, kept) = (writer.status().length, writer.status().progress.clone());
-                    append(writer, messages.iter().cloned().map(forked))?;
-                    settle(&mut plugin)?;
-                    writer.cut(length, &kept)?;
+        let parts = if matches!(trial, Trial::Restarts | Trial::Forks) { PARTS } else { 1 };
+        for times in self.windows(parts) {
+            let has_blocks = |writer: &Writer| writer.status().schema.order() == Order::Block;
+            self.feed(&mut writers, &times, |writer| !has_blocks(writer), Mark::clone)?;
+            if trial == Trial::Forks {
+                let before: Vec<_> = writers.iter().map(|writer| writer.status().clone()).collect();
+                self.feed(&mut writers, &times, has_blocks, forked)?;
+                settle(&mut plugin)?;
+                for (writer, before) in writers.iter_mut().zip(before).filter(|(writer, _)| has_blocks(writer)) {
+                    writer.cut(before.length, &before.progress)?;
                 }
-                append(writer, messages.iter().cloned())?;
             }
+            self.feed(&mut writers, &times, has_blocks, Mark::clone)?;
             settle(&mut plugin)?;
             if trial == Trial::Restarts {
                 drop(plugin);
@@ -130,6 +132,39 @@ impl Stage {
         })
     }
 
+    /// Splits the messages' times into at most `parts` ranges.
+    fn windows(&self, parts: usize) -> Vec<RangeInclusive<i64>> {
+        let messages = self.fixtures.iter().flat_map(|fixture| &fixture.messages);
+        let times = Vec::from_iter(messages.map(|message| message.mark.time).collect::<BTreeSet<_>>());
+        times.chunks(times.len().div_ceil(parts).max(1)).map(|chunk| chunk[0]..=chunk[chunk.len() - 1]).collect()
+    }
+
+    /// Gives the chosen inputs their messages within `times`, and the progress that lets a merge run them.
+    fn feed(
+        &self,
+        writers: &mut [Writer],
+        times: &RangeInclusive<i64>,
+        is_chosen: impl Fn(&Writer) -> bool,
+        branch: fn(&Mark) -> Mark,
+    ) -> Result<()> {
+        let is_due = |message: &&Message| times.contains(&message.mark.time);
+        for (writer, fixture) in writers.iter_mut().zip(&self.fixtures).filter(|(writer, _)| is_chosen(writer)) {
+            for message in fixture.messages.iter().filter(is_due) {
+                writer.append(branch(&message.mark), message.payload.clone(), message.view.clone())?;
+            }
+            if fixture.schema.order() == Order::Block {
+                let chains = self.fixtures.iter().filter(|other| other.schema.order() == Order::Block);
+                let same_chain = chains.filter(|other| other.schema.lane == fixture.schema.lane);
+                let latest = same_chain.filter_map(|other| other.messages.iter().rfind(is_due));
+                latest.for_each(|message| writer.advance(&branch(&message.mark)));
+            } else {
+                writer.advance(&Mark::of_time(*times.end()));
+            }
+            writer.commit()?;
+        }
+        Ok(())
+    }
+
     /// Says that every input is complete past all the messages, which a merge waits for.
     fn end(&self, writers: &mut [Writer]) -> Result<()> {
         let marks = || self.fixtures.iter().filter_map(|fixture| Some(&fixture.messages.last()?.mark));
@@ -144,18 +179,12 @@ impl Stage {
     }
 }
 
-fn forked(mut message: Message) -> Message {
-    if let Some(block) = &mut message.mark.block {
+fn forked(mark: &Mark) -> Mark {
+    let mut mark = mark.clone();
+    if let Some(block) = &mut mark.block {
         block.hash = block.hash.iter().map(|byte| !byte).collect();
     }
-    message
-}
-
-fn append(writer: &mut Writer, messages: impl Iterator<Item = Message>) -> Result<()> {
-    for Message { mark, payload, view, .. } in messages {
-        writer.append(mark, payload, view)?;
-    }
-    Ok(writer.commit()?)
+    mark
 }
 
 fn settle(plugin: &mut Plugin) -> Result<()> {
