@@ -182,8 +182,11 @@ async fn race(feeds: Vec<Feed>, cx: &Context, follower: Follower, stop: &Cancell
             }
         }
     };
-    tokio::select! {
+    let ended = tokio::select! {
         ended = all => ended,
         never = mirror(&cx.activity, &activities, Needs::Any) => match never {},
-    }
+    };
+    let head = activities.iter().filter_map(|activity| activity.report().upstream_head).max();
+    cx.activity.update(|report| report.upstream_head = head);
+    ended
 }

@@ -12,6 +12,7 @@ fn a_seed_gives_one_final_chain_however_it_is_reached() {
     let mut calm = demo("interval=0,seed=3,reorgs=0", 150);
     calm.start().ended().unwrap();
     assert_eq!((calm.status().epoch, calm.status().finality.position), (0, 151));
+    assert_eq!(calm.activity.report().upstream_head, Some(150));
     assert!(calm.logs().len() >= 150);
 
     let mut restarted = demo("interval=2ms,seed=3,reorgs=2", 100);

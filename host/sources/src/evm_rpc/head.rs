@@ -73,6 +73,9 @@ impl<'a> Watcher<'a> {
         let head = *self.heads.borrow();
         let error = self.client.trouble().or_else(|| self.error.lock().clone());
         activity.update(|report| {
+            if let (Some(error), None) = (&error, &report.error) {
+                tracing::warn!("no RPC endpoint works, and weir keeps trying: {error}");
+            }
             report.state = match (&error, head) {
                 (Some(_), _) => Phase::Retrying,
                 (None, Some(_)) => Phase::Running,

@@ -68,9 +68,12 @@ impl<L: Loader> Walker<L> {
             }
             let next = self.follower.next_block();
             faults = if stuck_at.replace(next) == Some(next) { faults + 1 } else { 0 };
-            tracing::debug!("retrying from block {next}: {error:#}");
+            let error = error.context(format!("cannot fetch block {next}"));
+            if faults == QUIET_TRIES {
+                tracing::warn!("{error:#}");
+            }
             if faults >= QUIET_TRIES {
-                self.activity.fail(Phase::Retrying, &error.context(format!("cannot fetch block {next}")));
+                self.activity.fail(Phase::Retrying, &error);
             }
             self.client.shun(self.client.leader());
             let _ = timeout(backoff(faults), heads.changed()).await;
