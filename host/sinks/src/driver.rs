@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
-use weir_stream::{Cursor, Error, Event, EventKind, Options, Parts, Phase, Start};
+use weir_stream::{Cursor, Error, Event, EventKind, Options, Parts, Phase, Start, Status};
 
 use crate::config::Kind;
-use crate::fault::{Fault, Outcome, Remedy};
+use crate::fault::{Fault, Outcome, Remedy, halt};
 use crate::sink::{self, Batch, Pace, Sink, Written};
 use crate::tables::tabulate_blocks;
 use crate::{Context, is_closed_pipe};
@@ -66,6 +66,22 @@ fn options(cx: &Context, kind: Kind, cursor: Option<Cursor>) -> Result<Options> 
         filter,
         ..Options::default()
     })
+}
+
+/// A cursor from another node may be ahead, and the subscription then waits for the stream to reach it.
+/// This ends a wait that cannot succeed.
+fn check_wait(cx: &Context, cursor: &Cursor, status: &Status) -> Outcome {
+    let (Some(wanted), Some(reached)) = (cursor.finality.mark.number(), status.progress.number()) else {
+        return Ok(());
+    };
+    match cx.stop_block {
+        _ if cursor.stream == status.id => Ok(()),
+        _ if reached >= wanted => Err(unreadable(cx, Error::CursorDiverged(cx.stream.name().into()))),
+        Some(stop) if reached >= stop => {
+            halt!("the destination is at block {wanted} already, past block {stop}\nhelp: pass --to {wanted} or later")
+        }
+        _ => Ok(()),
+    }
 }
 
 fn cut_below_final(event: &Event) -> Option<u64> {
@@ -174,6 +190,7 @@ impl Driver<'_> {
                 if let Some(cut) = read.events.iter().find_map(cut_below_final) {
                     return Err(stale(cx, cut));
                 }
+                check_wait(cx, subscription.cursor(), &read.status)?;
                 if read.status.schema != schema {
                     return self.flush(&mut *sink).await.map(|()| false);
                 }

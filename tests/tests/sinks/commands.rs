@@ -75,6 +75,37 @@ fn a_failing_sink_holds_back_nothing_and_the_commands_manage_it() {
 }
 
 #[test]
+fn pushed_json_and_whole_blocks_reach_their_sinks() {
+    let (Some(server), Some(readers)) = (Postgres::start(), Readers::find()) else { return };
+    let (node, receiver, folder) = (Node::start(), Receiver::start(), TempDir::new().unwrap());
+    node.ok(&["source", "add", "actions", "push"]);
+    node.ok(&["source", "add", "chain", "demo:interval=0", "--to", "5"]);
+    node.ok(&["sink", "add", "blocks", &server.url("postgres"), "--input", "chain"]);
+    node.ok(&["sink", "add", "db", &server.url("postgres"), "--input", "actions", "--table", "docs"]);
+    node.ok(&["sink", "add", "hook", &format!("webhook:{}", receiver.url()), "--input", "actions"]);
+    // The folder is relative to the client, not to the node.
+    let files =
+        ["sink", "add", "files", "parquet:out", "--input", "actions", "--table", "docs", "--flush-seconds", "0"];
+    succeed(node.command(&files).current_dir(folder.path()));
+    for (position, body) in [(1, r#"[{"n":1},{"n":2}]"#), (2, r#"{"n":3}"#)] {
+        let push = reqwest::blocking::Client::new().post(format!("http://{}/v1/streams/actions", node.http));
+        push.header("content-type", "application/json").body(body).send().unwrap().error_for_status().unwrap();
+        let is_there = |name: &&str| node.part("sinks", name)["position"] == position;
+        wait_for("the sinks", || ["db", "hook", "files"].iter().all(is_there).then_some(()));
+    }
+    assert_eq!(server.sql("postgres", "SELECT _cursor, data->'n' FROM docs ORDER BY 2"), "0|1\n0|2\n1|3");
+    assert_eq!(
+        readers.sql(folder.path(), &["SELECT _cursor, n FROM 'out/docs/*.parquet' ORDER BY n"]),
+        "0|1\n0|2\n1|3"
+    );
+    assert_eq!(crate::parquet::ranges(&folder.path().join("out/docs")), [(0, 0), (1, 1)]);
+    let bodies: Vec<_> = receiver.distinct("actions").into_iter().map(|request| request.body).collect();
+    assert_eq!(bodies, [r#"{"n":1}"#, r#"{"n":2}"#, r#"{"n":3}"#]);
+    wait_for("block 5", || (node.part("sinks", "blocks")["block"] == 5).then_some(()));
+    assert_eq!(server.sql("postgres", "SELECT count(*) FROM blocks WHERE position(hash IN payload) > 0"), "6");
+}
+
+#[test]
 fn a_closed_pipe_ends_a_run_quietly() {
     let folder = TempDir::new().unwrap();
     let mut command = weir(folder.path());

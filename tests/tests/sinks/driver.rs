@@ -129,3 +129,27 @@ fn a_sink_starts_where_it_is_told_and_a_reset_never_removes_what_was_pruned() {
     assert_says(&block_on(weir_sinks::reset(&cx)).unwrap_err().to_string(), &["could not be written again"]);
     assert_eq!(crate::parquet::ranges(&out.join("log")), [(6, 8)]);
 }
+
+#[test]
+fn a_new_node_takes_over_once_it_has_caught_up_and_agrees() {
+    let Some(server) = Postgres::start() else { return };
+    let take_over =
+        |feed: &Feed| feed.sink_with(&server.url("postgres"), SinkOptions { take_over: true, ..Default::default() });
+    let grow = |feed: &mut Feed, last: u64| {
+        (feed.head() + 1..=last).for_each(|block| feed.block(&[format!("log+{block}|0")]));
+        feed.finalize(last);
+    };
+    let (mut lost, mut other, mut new) = (Feed::new(tables()), Feed::new(tables()), Feed::new(tables()));
+    grow(&mut lost, 4);
+    lost.drain(&take_over(&lost));
+
+    (0..5).for_each(|_| other.block::<&str>(&[]));
+    assert_says(&other.halts(&take_over(&other)), &["not from stream"]);
+    grow(&mut new, 2);
+    assert_says(&new.halts(&take_over(&new)), &["at block 4 already"]);
+    let sink = Live::start(&take_over(&new));
+    grow(&mut new, 6);
+    sink.wait_for_block(6);
+    sink.stop();
+    assert_eq!(server.sql("postgres", "SELECT count(*), sum(key) FROM log"), "6|21");
+}

@@ -15,14 +15,16 @@ use tokio::io::AsyncWriteExt;
 
 use crate::fault::{Fault, Outcome};
 
-const ROW_GROUP_BYTES: usize = 8 << 20;
+/// Compressed: about 100,000 logs.
+const ROW_GROUP_BYTES: usize = 4 << 20;
 /// The smallest part that S3 takes.
 const PART_BYTES: usize = 5 << 20;
 
 fn writer(schema: &SchemaRef) -> Result<ArrowWriter<Vec<u8>>, ParquetError> {
     // Hashes defeat a dictionary, and zstd finds repeated addresses for less than building one costs.
+    // Level -1 skips entropy coding, which gains next to nothing on hashes.
     let mut properties = WriterProperties::builder()
-        .set_compression(Compression::ZSTD(ZstdLevel::try_new(1)?))
+        .set_compression(Compression::ZSTD(ZstdLevel::try_new(-1)?))
         .set_dictionary_enabled(false)
         .set_data_page_size_limit(256 << 10)
         .set_statistics_enabled(EnabledStatistics::Chunk);

@@ -16,7 +16,7 @@ use bytes::Bytes;
 use futures::SinkExt;
 use tokio_postgres::Client;
 use tokio_util::task::AbortOnDropHandle;
-use weir_stream::{Cursor, Schema, Table};
+use weir_stream::{Cursor, Schema, Table, TableKind};
 
 use self::copy::Encoder;
 use self::target::{Target, fit, has_sink_rows, qualified, quote};
@@ -201,7 +201,13 @@ impl Postgres {
 #[async_trait]
 impl Sink for Postgres {
     fn pace(&self) -> Pace {
-        Pace { batch_bytes: 2 << 20, interval: Duration::from_millis(100), ..Pace::default() }
+        // The larger a batch, the more changes to one key it coalesces.
+        let is_keyed = self.shape.schema.tables.iter().any(|table| table.kind() == TableKind::Keyed);
+        Pace {
+            batch_bytes: if is_keyed { 4 << 20 } else { 2 << 20 },
+            interval: Duration::from_millis(100),
+            ..Pace::default()
+        }
     }
 
     async fn check(&mut self) -> Outcome<Option<Cursor>> {
