@@ -224,12 +224,13 @@ impl Place {
         self.is_done |= is_at_end && !self.options.follow;
         self.is_done |= self.options.stop_sequence.is_some_and(|stop| self.cursor.position > stop);
         self.has_more = !is_at_end;
+        // Before the heartbeat, so that its cursor knows which progress is final.
+        self.settle(status);
         // Passing messages that the filter dropped is news too.
         let has_skipped = self.has_more && told_position != Some(self.cursor.position);
         if has_skipped || self.cursor.progress.is_after(&told_progress) {
             events.push(self.event(EventKind::Heartbeat(self.cursor.progress.clone())));
         }
-        self.settle(status);
         if told.as_ref() != Some(&self.cursor.finality) {
             let finality = &self.cursor.finality;
             events.push(self.event(EventKind::Finalize { position: finality.position, mark: finality.mark.clone() }));
