@@ -212,9 +212,10 @@ impl Plugin {
         self.is_stale = turn == Turn::Stale;
         if self.is_stale && self.record.shadow.is_none() {
             let Build { inputs, from_block, .. } = self.record.live.clone();
-            let loaded = self.stored(self.newest_version())?;
+            // A version on probation stays so, and gets its turn after the switch.
+            let loaded = self.stored(self.live.version())?;
             self.start_shadow(
-                self.newest_version(),
+                self.live.version(),
                 &loaded,
                 &Wiring { inputs, from_block },
                 self.environment.store.begin(),
@@ -341,7 +342,6 @@ impl Plugin {
     pub fn drop_shadow(&mut self, reason: &str) -> Result<()> {
         let version = self.record.shadow.as_ref().map(|shadow| shadow.first_version);
         if let Some(version) = version.filter(|version| *version != self.live.version()) {
-            self.live.withdraw(version);
             self.reject(version, reason.into());
         }
         self.discard_shadow()
@@ -386,7 +386,12 @@ impl Plugin {
 /// Whether a switch would not take readers back. Only watermarks on the same clock can tell.
 fn has_reached(shadow: &Pipeline, live: &Pipeline) -> bool {
     let (new, old) = (shadow.output().status(), live.output().status());
-    let is_comparable = new.schema.order() == Order::Block && new.schema.lane == old.schema.lane;
+    let chain = |schema: &Schema| {
+        schema.coverage.as_ref().map(|coverage| coverage.chain_id.clone()).filter(|id| !id.is_empty())
+    };
+    let is_same_chain =
+        new.schema.lane == old.schema.lane || chain(&new.schema).is_some_and(|id| Some(id) == chain(&old.schema));
+    let is_comparable = is_same_chain && [&new, &old].iter().all(|status| status.schema.order() == Order::Block);
     !is_comparable || !(old.progress.is_after(&new.progress) || old.finality.mark.is_after(&new.finality.mark))
 }
 

@@ -141,22 +141,22 @@ impl State {
                 size(&value)
             )));
         }
-        self.write(key, |_| Ok(value)).map(drop)
+        self.write(key, |_| Ok(value))
     }
 
     /// Adds to the integer at `key`, and returns the sum.
     pub fn add(&mut self, key: &[u8], delta: &[u8]) -> Result<Vec<u8>, Fault> {
         let overflow =
             || Fault::Failed(format!("state `add` takes and gives integers of at most {MAX_BIGINT_BYTES} bytes"));
-        let sum = self.write(key, |old| add_signed(old.unwrap_or_default(), delta).map(Some).ok_or_else(overflow))?;
-        Ok(sum.unwrap_or_default().to_vec())
+        let mut sum = Vec::new();
+        self.write(key, |old| {
+            sum = add_signed(old.unwrap_or_default(), delta).ok_or_else(overflow)?;
+            Ok(Some(sum.clone()))
+        })?;
+        Ok(sum)
     }
 
-    fn write(
-        &mut self,
-        key: &[u8],
-        new: impl FnOnce(Option<&[u8]>) -> Result<Value, Fault>,
-    ) -> Result<Option<&[u8]>, Fault> {
+    fn write(&mut self, key: &[u8], new: impl FnOnce(Option<&[u8]>) -> Result<Value, Fault>) -> Result<(), Fault> {
         check_key(key)?;
         if self.is_read_only {
             return Err(Fault::Failed("the invalidate hook may read state, but not change it".into()));
@@ -167,24 +167,11 @@ impl State {
                 MAX_STEP_BYTES >> 20
             )));
         }
-        let before = self.cache_bytes;
-        let (entry, replaced) = self.change(key, new)?;
-        let (key, is_first) = (entry.0, entry.1);
-        let replaced_bytes = size(&replaced);
-        if is_first {
-            self.undo.push((key.clone(), replaced));
-            self.step_bytes += ENTRY_BYTES + key.len() + 2 * replaced_bytes;
-        }
-        self.step_bytes = (self.step_bytes + self.cache_bytes).saturating_sub(before);
-        Ok(self.cache.get(&key).and_then(|entry| entry.value.as_deref()))
+        self.change(key, new)
     }
 
-    /// Replaces a value. Returns the key, whether this step had not yet changed it, and the old value.
-    fn change(
-        &mut self,
-        key: &[u8],
-        new: impl FnOnce(Option<&[u8]>) -> Result<Value, Fault>,
-    ) -> Result<((Key, bool), Value), Fault> {
+    /// Replaces a value, and keeps the old one if this step had not yet changed it.
+    fn change(&mut self, key: &[u8], new: impl FnOnce(Option<&[u8]>) -> Result<Value, Fault>) -> Result<(), Fault> {
         let mut slot = match self.cache.entry_ref(key) {
             EntryRef::Occupied(slot) => slot,
             EntryRef::Vacant(slot) => {
@@ -198,18 +185,24 @@ impl State {
                 slot.insert_entry_with_key(key.into(), Entry { value, step: 0, is_dirty: false })
             }
         };
-        let key = slot.key().clone();
-        let entry = slot.get_mut();
+        let (key, entry) = (slot.key().clone(), slot.get_mut());
         let value = new(entry.value.as_deref())?;
-        self.cache_bytes = self.cache_bytes + size(&value) - size(&entry.value);
-        if !std::mem::replace(&mut entry.is_dirty, true) {
-            self.dirty.push(key.clone());
-            self.dirty_bytes += ENTRY_BYTES + key.len() + size(&value);
+        let (old_bytes, new_bytes) = (size(&entry.value), size(&value));
+        let old = std::mem::replace(&mut entry.value, value);
+        self.cache_bytes = self.cache_bytes + new_bytes - old_bytes;
+        if std::mem::replace(&mut entry.is_dirty, true) {
+            self.dirty_bytes += new_bytes.saturating_sub(old_bytes);
         } else {
-            self.dirty_bytes += size(&value).saturating_sub(size(&entry.value));
+            self.dirty_bytes += ENTRY_BYTES + key.len() + new_bytes;
+            self.dirty.push(key.clone());
         }
-        let is_first = std::mem::replace(&mut entry.step, self.step) != self.step;
-        Ok(((key, is_first), std::mem::replace(&mut entry.value, value)))
+        if std::mem::replace(&mut entry.step, self.step) == self.step {
+            self.step_bytes = (self.step_bytes + new_bytes).saturating_sub(old_bytes);
+        } else {
+            self.step_bytes += ENTRY_BYTES + key.len() + old_bytes + new_bytes;
+            self.undo.push((key, old));
+        }
+        Ok(())
     }
 
     /// One page of the entries that start with `prefix` and sort after `after`.
@@ -298,7 +291,7 @@ impl State {
         for Undo { key, value } in undo {
             self.change(&key, |_| Ok(value))?;
         }
-        self.step += 1;
+        drop(self.end_step());
         Ok(())
     }
 

@@ -105,7 +105,7 @@ impl Source {
         for (mark, row) in &next.blocks[kept..] {
             match row.map(Row::encode) {
                 Some(row) => {
-                    drop(writer.append(mark.clone(), row.clone(), if self.is_chain { row } else { Bytes::new() })?)
+                    _ = writer.append(mark.clone(), row.clone(), if self.is_chain { row } else { Bytes::new() })?
                 }
                 None => writer.advance(mark),
             }

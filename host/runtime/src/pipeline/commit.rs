@@ -170,6 +170,11 @@ impl Pipeline {
         self.call.stop = old.call.stop;
         self.environment = old.environment;
         self.adopt_notices()?;
+        // A rebuild with the same version leaves a swap waiting. A replay with another overtakes it.
+        if let Some(candidate) = old.candidate.filter(|_| old.current.version == self.current.version) {
+            self.propose(candidate.version, candidate.program)?;
+            self.call.caller = old.call.caller;
+        }
         self.stage(txn)?;
         Ok(cut)
     }

@@ -56,7 +56,7 @@ pub struct Executor {
     pub output: Target,
     pub notices: Target,
     pub uses_state: bool,
-    program: Arc<dyn Program>,
+    pub program: Arc<dyn Program>,
     guests: Vec<Box<dyn Guest>>,
 }
 

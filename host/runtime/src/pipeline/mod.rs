@@ -300,13 +300,6 @@ impl Pipeline {
         Ok(())
     }
 
-    /// Takes `version` off probation, if it is on it.
-    pub(crate) fn withdraw(&mut self, version: u32) {
-        if self.lineup.candidate == Some(version) {
-            (self.lineup.candidate, self.candidate) = (None, None);
-        }
-    }
-
     pub(crate) fn notices(&self) -> Option<&Writer> {
         self.notices.as_ref()
     }
