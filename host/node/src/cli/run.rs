@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use indicatif::HumanCount;
+use weir_chain::evm::FilterSpec;
 use weir_runtime::{Handle, Level, Loaded, Manifest, Record, Wiring};
 use weir_sinks::{SinkConfig, SinkOptions};
 use weir_sources::{Detail, SourceConfig, SourceOptions};
@@ -109,6 +110,8 @@ impl Run {
             json: global.json,
             progress: Progress::new("indexing", !is_drawn_over),
             next_log_line: 0,
+            // A call fails once its block is orphaned, which the source hears of a moment later.
+            grace: if manifest.uses_eth_call { Duration::from_secs(10) } else { Duration::ZERO },
         };
         job.finish().await?;
         if let (Some(last), false) = (job.stop_block, is_drawn_over) {
@@ -134,7 +137,11 @@ impl Run {
             config.options.detail = Some(Detail::Logs);
         }
         config.options.from = config.options.from.or(manifest.start_block.map(Into::into));
-        let name = name_for("run", &(&config.specs, &config.options.from, &config.options.detail))?;
+        // A source of logs fills all its streams, so each filter gets its own, and a run fetches for no other.
+        let filters =
+            manifest.inputs.iter().filter_map(logs_filter).filter(|_| config.options.detail == Some(Detail::Logs));
+        let filters: Vec<String> = filters.map(|json| Ok(FilterSpec::parse(json)?.to_json())).collect::<Result<_>>()?;
+        let name = name_for("run", &(&config.specs, &config.options.from, &config.options.detail, filters))?;
         let Some(mut record) = SourceRecord::find(&node.store, &name)? else {
             return node.create_source(&name, config, true).await.context("cannot use the source");
         };
@@ -213,6 +220,8 @@ struct Job<'a> {
     json: bool,
     progress: Progress,
     next_log_line: u64,
+    /// How long a halted plugin gets for a reorg to set it going again.
+    grace: Duration,
 }
 
 impl Job<'_> {
@@ -222,14 +231,15 @@ impl Job<'_> {
             self.check_plugin_runs()?;
             self.tick(Duration::from_millis(5)).await;
         }
-        let sink = self.start_sink()?;
+        let (sink, mut halted_at) = (self.start_sink()?, None);
         loop {
             if sink.has_ended() {
                 return self.outcome(&sink);
             }
             self.check_plugin_runs()?;
             let (source, plugin) = (self.source.activity.report(), self.plugin.activity().report());
-            let has_plugin_halted = plugin.state == Phase::Halted;
+            halted_at = (plugin.state == Phase::Halted).then(|| halted_at.unwrap_or_else(Instant::now));
+            let has_plugin_halted = halted_at.is_some_and(|at| self.source.has_ended() || at.elapsed() >= self.grace);
             let is_exhausted = self.source.has_ended() && self.has_plugin_caught_up();
             let has_enough = self.stop_block.is_some() && self.deliverable() >= self.stop_block;
             if (has_plugin_halted || is_exhausted) && !has_enough {
