@@ -6,6 +6,7 @@
 //! - `cli` is the `weir` program: a node for `serve` and `run`, and otherwise a client of one.
 
 mod access;
+mod allocator;
 mod backup;
 mod cli;
 mod command;
@@ -16,6 +17,3 @@ mod push;
 mod server;
 
 pub use cli::main;
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

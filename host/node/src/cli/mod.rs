@@ -99,6 +99,7 @@ enum Action {
 }
 
 pub fn main() -> ExitCode {
+    crate::allocator::return_memory_promptly();
     let Cli { action, global } = Cli::parse();
     // `run` reports a halt itself, as its error.
     let level = if matches!(action, Action::Serve(_)) { "warn,weir=info" } else { "warn,weir_halts=off" };
