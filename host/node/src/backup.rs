@@ -50,7 +50,11 @@ fn copy_folder(from: &Path, to: &Path) -> io::Result<u64> {
             bytes += copy_folder(&from, &to)?;
         } else if !entry.file_name().as_encoded_bytes().contains(&b'#') {
             // A name with `#` is that of a file which is still being written.
-            bytes += fs::copy(&from, &to)?;
+            bytes += match fs::copy(&from, &to) {
+                // Its blocks had been pruned, and now it is gone too.
+                Err(_) if !from.exists() => continue,
+                copied => copied?,
+            };
             sync(&to)?;
         }
     }

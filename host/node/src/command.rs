@@ -125,11 +125,11 @@ impl Command {
             || matches!(self, TokenCreate { .. } | TokenList | TokenRevoke { .. } | Backup { .. } | Verify { .. })
     }
 
-    /// Whether it may add a stream or a reader, or send a reader back.
+    /// Whether it may add a stream or a reader, send a reader back, or copy bundles.
     pub fn may_need_old_messages(&self) -> bool {
         use Command::*;
         matches!(self, SourceAdd { .. } | SourceRewind { .. } | PluginLoad { .. } | PluginRollback { .. })
-            || matches!(self, SinkAdd { .. } | SinkUpdate { .. } | SinkReset { .. })
+            || matches!(self, SinkAdd { .. } | SinkUpdate { .. } | SinkReset { .. } | Backup { .. })
     }
 }
 

@@ -58,6 +58,8 @@ pub struct Pruning(Mutex<Changes>);
 struct Changes {
     under_way: usize,
     last: Option<Instant>,
+    /// How many messages were gone at the last round.
+    pruned: u64,
 }
 
 /// Nothing is pruned while this lives, nor for a while after.
@@ -110,7 +112,7 @@ impl Node {
         }));
     }
 
-    /// Takes one step on each stream. Says whether any has further to go.
+    /// Takes one step on each stream. Says whether the next should follow soon.
     fn prune(&self, retain: Retain) -> Result<bool> {
         let mut changes = self.pruning.0.lock();
         let plugins = Record::all(&self.store)?;
@@ -123,7 +125,7 @@ impl Node {
         }
         let streams: Vec<_> = self.store.streams().into_iter().map(|stream| (stream.status(), stream)).collect();
         let needs = self.needs(&plugins)?;
-        let mut has_more = false;
+        let (mut has_more, pruned) = (false, streams.iter().map(|(status, _)| status.first).sum());
         for (status, stream) in streams {
             let old = match retain {
                 Retain::Messages(count) => status.length.saturating_sub(count),
@@ -138,7 +140,8 @@ impl Node {
                 has_more |= position < limit;
             }
         }
-        Ok(has_more)
+        // A writer that is idle takes no step, however often it is asked.
+        Ok(std::mem::replace(&mut changes.pruned, pruned) != pruned && has_more)
     }
 
     /// For each input of each plugin and sink, the first sequence that it may still read.
