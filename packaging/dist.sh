@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Packs a release archive: dist.sh BINARY FOLDER. It runs in the checkout, after `make plugins`.
 set -euo pipefail
+shopt -s nullglob
 
 binary=$1
 folder=$2

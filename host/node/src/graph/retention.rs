@@ -138,6 +138,10 @@ impl Node {
             if position > status.first {
                 stream.prune(status.epoch, position)?;
                 has_more |= position < limit;
+                // A plugin with no new input would not commit by itself.
+                if let Ok(plugin) = self.plugin(wiring::owner(stream.name())) {
+                    tokio::spawn(async move { plugin.with(|plugin| plugin.live().flush()).await });
+                }
             }
         }
         // A writer that is idle takes no step, however often it is asked.
