@@ -93,7 +93,7 @@ impl Store {
     }
 }
 
-fn take_entry(dump: &mut impl Read) -> Result<Option<(Area, Vec<u8>, Vec<u8>)>> {
+fn take_entry(dump: &mut impl Read) -> Result<Option<(Area, Bytes, Bytes)>> {
     let (mut area, mut lengths) = ([0], [[0; 4]; 2]);
     dump.read_exact(&mut area)?;
     if area == [END] {
@@ -104,7 +104,7 @@ fn take_entry(dump: &mut impl Read) -> Result<Option<(Area, Vec<u8>, Vec<u8>)>> 
         let (length, mut bytes) = (u32::from_be_bytes(length), Vec::new());
         // The buffer grows with what is there, not with what a damaged length claims.
         ensure!(dump.take(length.into()).read_to_end(&mut bytes)? == length as usize, "it ends within an entry");
-        Ok(bytes)
+        Ok(Bytes::from(bytes))
     });
     Ok(Some((*AREAS.get(usize::from(area[0])).context("an entry has no area")?, key?, value?)))
 }
