@@ -161,13 +161,13 @@ fn test_chain() -> Option<String> {
 }
 
 #[test]
-fn a_log_saved_on_windows_gives_the_same_bytes() {
+fn a_log_saved_by_an_editor_gives_the_same_bytes() {
     let Some(log) = test_chain() else { return };
     let items = |log: String| {
         let mut reader = Reader::new(log.as_bytes());
         std::iter::from_fn(|| reader.read().unwrap()).collect::<Vec<_>>()
     };
-    let saved = format!("\u{feff}{}", log.replace('\n', "\r\n").trim_end());
+    let saved = format!("\u{feff}{}", log.replace('\n', " \r\n").trim_end());
     assert!(items(saved) == items(log));
 }
 

@@ -205,7 +205,8 @@ fn a_line_that_disagrees_with_its_payload_halts() {
 fn f7_repeats_are_dropped_late_parents_are_awaited_and_a_hole_is_never_crossed() {
     let live = Live::start(10);
     live.pipe.write(MAIN.lines([10, 13]));
-    wait_for("block 13 to be read", || (live.node.part("sources", "eth")["upstream_head"] == 13).then_some(()));
+    let stalled = live.node.wait_for_state("sources", "eth", "retrying");
+    assert!(stalled["error"].as_str().unwrap().contains("block 13 waits for earlier ones"), "{stalled}");
     assert_eq!(ids(&live.node, "eth"), main_ids(0..11));
     live.pipe.write(MAIN.lines([12, 11, 16, 17]));
     let Live { node, pipe } = live;
@@ -282,4 +283,19 @@ fn kills_while_merging_lose_nothing() {
     wait_for_archive(&node, 1999);
     let served = Client::new(&node.grpc).all(range(0, 2009)).unwrap();
     assert!(served.into_iter().map(|it| it.block.unwrap()).eq((0..2010).map(|number| MAIN.block(number).payload)));
+}
+
+#[test]
+fn traced_files_race_with_rpc_only_at_full_detail() {
+    let Some(data) = shared("data") else { return };
+    let provider = Proxy::start(Recording::read(&data.join("rpc/ethereum-derived"), 17686112..=17686114));
+    let folder = TempDir::new().unwrap();
+    for file in &files_ending(&data.join("firehose/one-blocks"), ".zst")[..3] {
+        fs::copy(file, folder.path().join(file.file_name().unwrap())).unwrap();
+    }
+    let (node, files, rpc) = (Node::start(), spec("bundles", folder.path()), provider.spec());
+    let add = ["source", "add", "eth", &files, &rpc, "--from", "17686110"];
+    assert!(node.fails(&add).contains("differ in their detail"));
+    node.ok(&[&add[..], &["--detail", "full"]].concat());
+    assert_eq!(node.wait_for_block("eth", 17686114)["head"], 4);
 }

@@ -7,7 +7,7 @@ mod upstream;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio_util::sync::CancellationToken;
 use weir_chain::evm::{self, Detail};
 use weir_chain::follow::{Body, Follower, Header, Placed};
@@ -148,7 +148,14 @@ impl Outlet {
             tracing::warn!("leaving out block {number}, which has the id of an earlier block");
         }
         self.activity.update(|report| report.upstream_head = report.upstream_head.max(Some(number)));
-        self.set_running().await.map(|()| placed)
+        if !matches!(placed, Placed::Waiting(_)) {
+            self.set_running().await?;
+        } else if self.activity.report().state != Phase::Retrying {
+            let (missing, help) = (self.follower.next_block(), "help: if they are lost, race a SPEC that has them");
+            let stall = anyhow!("block {number} waits for earlier ones, and the next to store is {missing}\n{help}");
+            self.activity.fail(Phase::Retrying, &stall);
+        }
+        Ok(placed)
     }
 
     async fn set_running(&self) -> Result<()> {

@@ -138,7 +138,7 @@ impl Protocol {
     /// Returns the payload type.
     fn init(&mut self, mut words: Words<'_>) -> Result<String> {
         let (version, second) = (words.text()?, words.text()?);
-        let is_node_name = !words.rest().trim_ascii().is_empty();
+        let is_node_name = words.has_more();
         if let "1.0" | "3.0" | "3.1" = version {
             // An Ethereum node gives its name and version where others give their type.
             let payload_type = if is_node_name { evm::PAYLOAD_TYPE } else { pb::type_name(second) };

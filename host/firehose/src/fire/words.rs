@@ -30,11 +30,12 @@ impl<'a> Words<'a> {
 
     /// All that is left of the line.
     pub fn rest(&mut self) -> &'a [u8] {
-        self.rest.take().unwrap_or_default()
+        self.rest.take().unwrap_or_default().trim_ascii_end()
     }
 
+    /// Spaces at the end of a line are no field, unless one is asked for.
     pub fn has_more(&self) -> bool {
-        self.rest.is_some()
+        self.rest.is_some_and(|rest| !rest.trim_ascii().is_empty())
     }
 
     pub fn end(&self) -> Result<()> {
