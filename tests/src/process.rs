@@ -2,6 +2,8 @@
 
 use std::net::TcpListener;
 use std::process::{Child, Command, ExitStatus};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -29,8 +31,12 @@ impl Drop for Process {
     }
 }
 
+/// Below the range that the system gives to outgoing connections, so that it stays free while its server restarts.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()).expect("a free port").port()
+    const PORTS: std::ops::Range<u16> = 10_000..22_000;
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| rand::random_range(0..PORTS.len() as u16).into());
+    let candidates = std::iter::repeat_with(|| PORTS.start + NEXT.fetch_add(1, Ordering::Relaxed) % PORTS.len() as u16);
+    candidates.take(PORTS.len()).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).expect("a free port")
 }
 
 /// Runs a command that must succeed, and returns what it printed.

@@ -14,26 +14,19 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use weir_sources::{Detail, SourceOptions};
 use weir_stream::Parts;
-use weir_tests::Replay;
 use weir_tests::rpc::{Source, StoredLog, TRANSFER, bytes, rare_contract_calls};
+use weir_tests::{Replay, cpu_seconds};
 
 const DEFAULT_BLOCKS: u64 = 2000;
-
-fn cpu_seconds() -> Result<f64> {
-    let stat = std::fs::read_to_string("/proc/self/stat")?;
-    let after_name = stat.rsplit_once(')').context("/proc/self/stat has no name")?.1;
-    let ticks = after_name.split_whitespace().skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()?;
-    Ok(ticks / rustix::param::clock_ticks_per_second() as f64)
-}
 
 fn ingest(replay: &Replay, detail: Detail, blocks: u64, transfers: u64) -> Result<()> {
     let (from, to) = (Some(1.into()), Some(blocks));
     let mut source =
         Source::add(&[replay.spec()], SourceOptions { from, to, detail: Some(detail), ..Default::default() })?;
     source.filter(&json!({"logs": [{"topics": [[TRANSFER]]}]}).to_string())?;
-    let (start, cpu_before) = (Instant::now(), cpu_seconds()?);
+    let (start, cpu_before) = (Instant::now(), cpu_seconds(std::process::id()));
     source.start().ended()?;
-    let (wall, cpu) = (start.elapsed().as_secs_f64(), cpu_seconds()? - cpu_before);
+    let (wall, cpu) = (start.elapsed().as_secs_f64(), cpu_seconds(std::process::id()) - cpu_before);
 
     let topic = bytes(&TRANSFER.into());
     let is_transfer = |log: &StoredLog| log.topics.len() == 3 && log.topics[0] == topic && log.data.len() == 32;

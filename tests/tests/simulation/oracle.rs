@@ -15,6 +15,7 @@ pub enum Clock {
 }
 
 pub type Content = Vec<(Mark, Row)>;
+type Step = (Mark, Vec<(u32, Row)>);
 pub type StateMap = BTreeMap<Vec<u8>, Vec<u8>>;
 
 impl Map for StateMap {
@@ -55,7 +56,7 @@ pub fn run<'a>(
         _ => input,
     };
     // Inputs on one chain share the step of a block.
-    let mut steps: BTreeMap<(usize, u64), (Mark, Vec<(u32, Row)>)> = BTreeMap::new();
+    let mut steps: BTreeMap<(usize, u64), Step> = BTreeMap::new();
     for (input, (clock, content)) in inputs.iter().enumerate() {
         for (index, (mark, row)) in content.iter().enumerate() {
             if logic_at(0).inputs[input] != Reads::EvenBlocks || row.value.is_multiple_of(2) {
