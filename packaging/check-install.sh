@@ -27,7 +27,9 @@ bash -n archive/share/bash-completion/completions/weir
 
 for way in "$@"; do
     if [ "$way" = git ]; then
-        cargo install --locked --profile "${PROFILE:-release}" --root git weir-node \
+        # Cargo never looks for changes in a git source, so it would take the checkout's artifacts for its own.
+        CARGO_TARGET_DIR="$work/build" CARGO_BUILD_BUILD_DIR="$work/build" \
+            cargo install --locked --profile "${PROFILE:-release}" --root git weir-node \
             --git "file://$checkout" --rev "$(git -C "$checkout" rev-parse HEAD)"
     fi
     found=$(env -i "$way/bin/weir" --data-dir "$way/data" run archive/share/weir/plugins/erc20_transfers.wasm \
