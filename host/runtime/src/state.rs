@@ -25,6 +25,8 @@ const ENTRY_BYTES: usize = 96;
 
 type Key = Arc<[u8]>;
 type Value = Option<Vec<u8>>;
+/// Keys with their values, in key order.
+type Entries = Vec<(Vec<u8>, Vec<u8>)>;
 
 /// What a key held before a step first changed it.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -54,7 +56,7 @@ pub struct StateQuery {
 
 #[derive(Debug, Clone, Default)]
 pub struct StatePage {
-    pub entries: Vec<(Vec<u8>, Vec<u8>)>,
+    pub entries: Entries,
     pub more: bool,
     pub sequence: Option<u64>,
     pub epoch: u64,
@@ -206,12 +208,7 @@ impl State {
     }
 
     /// One page of the entries that start with `prefix` and sort after `after`.
-    pub fn scan(
-        &mut self,
-        prefix: &[u8],
-        after: Option<&[u8]>,
-        limit: usize,
-    ) -> Result<Vec<(Vec<u8>, Vec<u8>)>, Fault> {
+    pub fn scan(&mut self, prefix: &[u8], after: Option<&[u8]>, limit: usize) -> Result<Entries, Fault> {
         if prefix.len().max(after.map_or(0, <[u8]>::len)) > MAX_KEY_BYTES {
             return Err(Fault::Failed(format!("a scan's prefix or start has more than {MAX_KEY_BYTES} bytes")));
         }
