@@ -68,14 +68,17 @@ const jsSource = `${code}\nvar USER_LINES = ${JSON.stringify(lines)};\n`;
 const stamp = createHash("sha256").update(here).update(jsSource).digest("hex");
 const stampFile = `${output}.stamp`;
 if (!existsSync(output) || !existsSync(stampFile) || readFileSync(stampFile, "utf8") !== stamp) {
+  // Reference counts free most garbage. Collecting cycles would walk the whole heap in each step.
   const witPath = join(here, "../../wit/plugin.wit");
-  const { component } = await componentize({ witPath, jsSource, sync: true }).catch((/** @type {Error} */ error) => {
-    const places = [...error.message.matchAll(/:(\d+):\d+\)?$/gm)].flatMap(
-      ([, line]) => lines[Number(line)]?.[0]?.[1] ?? [],
-    );
-    console.error([error.message.split("\n")[0]?.replace(/^.*evaluation: /, ""), ...places].join("\n  at "));
-    process.exit(1);
-  });
+  const { component } = await componentize({ witPath, jsSource, sync: true, disableGc: true }).catch(
+    (/** @type {Error} */ error) => {
+      const places = [...error.message.matchAll(/:(\d+):\d+\)?$/gm)].flatMap(
+        ([, line]) => lines[Number(line)]?.[0]?.[1] ?? [],
+      );
+      console.error([error.message.split("\n")[0]?.replace(/^.*evaluation: /, ""), ...places].join("\n  at "));
+      process.exit(1);
+    },
+  );
   writeFileSync(`${output}.new`, new Uint8Array(component));
   renameSync(`${output}.new`, output);
   writeFileSync(stampFile, stamp);

@@ -93,7 +93,7 @@ pub mod internal {
 
     pub use crate::export::Definition;
 
-    #[allow(missing_docs)]
+    #[allow(missing_docs, clippy::too_many_arguments)]
     pub mod bindings {
         wit_bindgen::generate!({
             path: "../../wit/plugin.wit",

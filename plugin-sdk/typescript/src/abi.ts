@@ -1,7 +1,7 @@
 // Solidity's types, events and ABI decoding.
 
-import { digitsOf, fromText, type Hex, toText } from "./digits.ts";
-import type { Log } from "./evm.ts";
+import { compile, digitsOf, fromText, type Hex, toText } from "./digits.ts";
+import { DATA, type Log, TOPIC_COUNT, TOPICS } from "./evm.ts";
 import { keccak256 } from "./keccak.ts";
 
 /** A name such as `"uint256"` or `"address[]"`; an object for a struct; or `[struct, "[]"]` for an array of them. */
@@ -226,6 +226,36 @@ export interface Event<Name extends string = string, Args = unknown> {
   is(decoded: { event: unknown }): decoded is Decoded<Event<Name, Args>>;
 }
 
+function decoder<Args>(
+  topic: Hex,
+  fields: { field: string; codec: Codec; isIndexed: boolean }[],
+): (log: Log) => Args | undefined {
+  const plain = fields.filter(({ isIndexed }) => !isIndexed);
+  const body = struct(plain.map(({ field, codec }) => [field, codec]));
+  // Any word is a valid uint256, so such data needs no checks.
+  const isAmounts = plain.every(({ codec }) => codec.name === "uint256");
+  const hex = (text: string, start: string, from: number): string =>
+    `"0x" + ${text}.slice(${start} + ${from}, ${start} + ${WORD})`;
+  let [topics, words] = [1, 0];
+  const values = fields.map(({ field, codec, isIndexed }, index) => {
+    const name = JSON.stringify(field);
+    if (!isIndexed) return `${name}: ${isAmounts ? `BigInt(${hex("data", `${WORD * words++}`, 0)})` : `body[${name}]`}`;
+    const start = `first + ${WORD * topics++}`;
+    if (codec.name === "address" || !codec.mask) return `${name}: ${hex("digits", start, codec.mask ? 24 : 0)}`;
+    return `${name}: masks[${index}](digits.slice(${start}, ${start} + ${WORD}))`;
+  });
+  const source = `(log) => {
+    var { view, at } = log, digits = view.digits, first = 2 * at + ${2 * TOPICS};
+    if (view.numbers.getUint8(at + ${TOPIC_COUNT}) !== ${topics}) return;
+    if (digits.slice(first, first + ${WORD}) !== "${topic.slice(2)}") return;
+    var data = view.span(at + ${DATA});
+    if (data.length !== ${body.size ?? "data.length"}) return;
+    var body = ${isAmounts || "tryRead(codec, data)"};
+    return body && { ${values} };
+  }`;
+  return compile(source, { tryRead, codec: body, masks: fields.map(({ codec }) => codec.mask) });
+}
+
 /** Declares an event: `event("Deposit", { owner: "address indexed", amount: "uint256" })`. */
 export function event<const Name extends string, const Fields extends AbiFields>(
   name: Name,
@@ -237,15 +267,10 @@ export function event<const Name extends string, const Fields extends AbiFields>
     codec: codecOf(type),
     isIndexed: split(type)[1].endsWith("indexed"),
   }));
-  const hash = (digits: string): Hex => `0x${digits}`;
-  const indexed = all
-    .filter(({ isIndexed }) => isIndexed)
-    .map(({ field, codec }) => ({ field, mask: codec.mask ?? hash }));
-  const body = struct(all.filter(({ isIndexed }) => !isIndexed).map(({ field, codec }) => [field, codec]));
   const signature = `${name}(${all.map(({ codec }) => codec.name)})`;
   const topic = keccak256(`0x${fromText(signature)}`);
-  const first = topic.slice(2);
-  const padded = (values: readonly string[]): Hex[] => values.map((value) => hash(digitsOf(value).padStart(WORD, "0")));
+  const padded = (values: readonly string[]): Hex[] =>
+    values.map((value) => `0x${digitsOf(value).padStart(WORD, "0")}` as const);
   return {
     name,
     signature,
@@ -255,14 +280,6 @@ export function event<const Name extends string, const Fields extends AbiFields>
     is(decoded): decoded is Decoded<Event<Name, AbiValue<Fields>>> {
       return decoded.event === this;
     },
-    decode(log) {
-      if (log.topicCount !== indexed.length + 1 || log.topicDigits(0) !== first) return undefined;
-      const data = log.dataDigits();
-      if (body.size !== undefined && body.size !== data.length) return undefined;
-      const args = tryRead(body, data) as Record<string, unknown> | undefined;
-      let position = 1;
-      if (args) for (const { field, mask } of indexed) args[field] = mask(log.topicDigits(position++));
-      return args as AbiValue<Fields> | undefined;
-    },
+    decode: decoder(topic, all),
   };
 }

@@ -67,7 +67,7 @@ export class Batch {
 
   /** The matching logs, undecoded. */
   *logs(): Generator<Log> {
-    for (const log of this.blocks.flatMap((block) => block.logs)) {
+    for (const log of this.allLogs()) {
       place = log;
       yield log;
     }
@@ -77,7 +77,7 @@ export class Batch {
   /** The matching logs that are one of these events, in order. Those with its signature but not its shape are counted. */
   *events<const Events extends readonly Event[]>(...events: Events): Generator<Decoded<Events[number]>> {
     const skipped = new Map<Event, number>();
-    for (const log of this.blocks.flatMap((block) => block.logs)) {
+    for (const log of this.allLogs()) {
       place = log;
       let args: unknown;
       let index = 0;
@@ -114,6 +114,11 @@ export class Batch {
   /** The keys deleted from a keyed table of an input. */
   deletes<Read>(table: Table<Read>): Generator<Partial<Read>> {
     return this.records(table, true);
+  }
+
+  private allLogs(): Log[] {
+    const { blocks } = this;
+    return blocks.length === 1 ? (blocks[0] as Block).logs : blocks.flatMap((block) => block.logs);
   }
 
   private *records<Read>(table: Table<Read>, isDelete: boolean): Generator<Read> {

@@ -4,7 +4,7 @@
 /** Bytes or an address: `0x` and hex digits. What weir hands out is lowercase. */
 export type Hex = `0x${string}`;
 
-const BYTES = Array.from({ length: 256 }, (_, byte) => byte.toString(16).padStart(2, "0"));
+export const BYTES = Array.from({ length: 256 }, (_, byte) => byte.toString(16).padStart(2, "0"));
 
 /** The digits of `value`, which must have `length` bytes if that is given. */
 export function digitsOf(value: unknown, length?: number): string {
@@ -14,19 +14,23 @@ export function digitsOf(value: unknown, length?: number): string {
   throw new TypeError(`expected 0x and ${length === undefined ? "pairs of" : 2 * length} hex digits`);
 }
 
+/** Of an unsigned 32-bit integer. */
 export function varint(value: number): string {
   let digits = "";
   let rest = value;
-  for (; rest >= 128; rest = Math.floor(rest / 128)) digits += BYTES[(rest % 128) + 128];
+  for (; rest >= 128; rest >>>= 7) digits += BYTES[(rest & 127) | 128];
   return digits + BYTES[rest];
 }
 
+/** The varints that are needed most. */
+export const SIZES = Array.from({ length: 1024 }, (_, size) => varint(size));
+
 export function bigVarint(value: bigint): string {
-  return value < 1n << 53n ? varint(Number(value)) : BYTES[Number(value & 127n) + 128] + bigVarint(value >> 7n);
+  return value <= 0xffffffffn ? varint(Number(value)) : BYTES[Number(value & 127n) + 128] + bigVarint(value >> 7n);
 }
 
 export function withLength(digits: string): string {
-  return (digits.length < 256 ? BYTES[digits.length / 2] : varint(digits.length / 2)) + digits;
+  return (digits.length < 256 ? BYTES[digits.length >> 1] : varint(digits.length >> 1)) + digits;
 }
 
 /** The fields of a protobuf message: integers for varints, and otherwise digits. */
@@ -49,7 +53,7 @@ export function* fields(message: string): Generator<[number, bigint | string]> {
 
 export function fromUnsigned(value: bigint): string {
   const digits = value === 0n ? "" : value.toString(16);
-  return digits.length % 2 === 0 ? digits : `0${digits}`;
+  return digits.length & 1 ? `0${digits}` : digits;
 }
 
 export function toUnsigned(digits: string): bigint {
@@ -81,4 +85,12 @@ export function toText(digits: string): string {
 /** JSON in which a bigint is a decimal string, as in weir's own output. */
 export function toJson(value: unknown): string {
   return JSON.stringify(value, (_, item: unknown) => (typeof item === "bigint" ? item.toString() : item));
+}
+
+/**
+ * Makes a function from source text, with `scope` as its outer variables. A call is dear in QuickJS, so the code that
+ * runs for each row is put together in one piece, at build time.
+ */
+export function compile<F>(source: string, scope: Record<string, unknown>): F {
+  return new Function(...Object.keys(scope), `return ${source}`)(...Object.values(scope));
 }

@@ -4,12 +4,14 @@ import type { Hex } from "./digits.ts";
 
 const VERSION = 1;
 const LOG_BYTES = 201;
+export const [TOPIC_COUNT, TOPICS, DATA] = [20, 21, 149];
 const TRANSACTION_BYTES = 246;
 
 class View {
   readonly numbers: DataView;
   readonly digits: string;
   readonly heap: number;
+  sent: Transaction[] = [];
 
   constructor(bytes: Uint8Array) {
     this.numbers = new DataView(bytes.buffer, bytes.byteOffset, bytes.length);
@@ -77,36 +79,44 @@ export class Block {
     this.gasUsed = view.u64(172);
     this.gasLimit = view.u64(180);
     this.baseFee = view.amount(188);
-    const sent = view.rows(1, TRANSACTION_BYTES, (at) => transactionAt(view, at, this));
-    this.transactions = sent.filter(({ matched }) => matched);
-    this.logs = view.rows(0, LOG_BYTES, (at) => new Log(this, view, at, sent));
+    view.sent = view.rows(1, TRANSACTION_BYTES, (at) => transactionAt(view, at, this));
+    this.transactions = view.sent.filter(({ matched }) => matched);
+    this.logs = view.rows(0, LOG_BYTES, (at) => new Log(this, view, at));
   }
 }
 
 /** A log of a receipt. Its fields are read when they are used. */
 export class Log {
-  constructor(
-    readonly block: Block,
-    private readonly view: View,
-    private readonly at: number,
-    private readonly sent: Transaction[],
-  ) {}
+  declare readonly block: Block;
+  /** @internal */
+  declare readonly view: View;
+  /** @internal */
+  declare readonly at: number;
+
+  constructor(block: Block, view: View, at: number) {
+    this.block = block;
+    this.view = view;
+    this.at = at;
+  }
 
   /** The contract that emitted it. */
   get address(): Hex {
-    return this.view.hex(this.at, 20);
+    const start = 2 * this.at;
+    return ("0x" + this.view.digits.slice(start, start + 40)) as Hex;
   }
 
   get topicCount(): number {
-    return this.view.numbers.getUint8(this.at + 20);
+    return this.view.numbers.getUint8(this.at + TOPIC_COUNT);
   }
 
   get topics(): Hex[] {
-    return Array.from({ length: this.topicCount }, (_, position): Hex => `0x${this.topicDigits(position)}`);
+    return Array.from({ length: this.topicCount }, (_, position) =>
+      this.view.hex(this.at + TOPICS + 32 * position, 32),
+    );
   }
 
   get data(): Hex {
-    return `0x${this.dataDigits()}`;
+    return `0x${this.view.span(this.at + DATA)}`;
   }
 
   /** Its position among the block's logs. */
@@ -119,26 +129,16 @@ export class Log {
   }
 
   get transactionHash(): Hex {
-    return this.view.hex(this.at + 165, 32);
+    const start = 2 * this.at + 330;
+    return ("0x" + this.view.digits.slice(start, start + 64)) as Hex;
   }
 
   /** It needs `log_transactions: true` in the filter. */
   get transaction(): Transaction {
-    const transaction = this.sent[this.view.u32(this.at + 197)];
+    const transaction = this.view.sent[this.view.u32(this.at + 197)];
     if (!transaction)
       throw new Error("the log came without its transaction; add `log_transactions: true` to the filter");
     return transaction;
-  }
-
-  /** @internal */
-  topicDigits(position: number): string {
-    const start = 2 * this.at + 42 + 64 * position;
-    return this.view.digits.slice(start, start + 64);
-  }
-
-  /** @internal */
-  dataDigits(): string {
-    return this.view.span(this.at + 149);
   }
 }
 

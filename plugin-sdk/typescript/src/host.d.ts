@@ -27,4 +27,5 @@ declare module "weir:plugin/eth-call@1.0.0" {
 }
 
 declare var console: Record<"debug" | "log" | "info" | "warn" | "error", (...values: unknown[]) => void>;
+declare const __cqjs: { runGc(): void };
 declare function btoa(binary: string): string;

@@ -2,9 +2,9 @@
 
 import hostLog from "weir:plugin/log@1.0.0";
 import { Batch, type Item, takePlace } from "./batch.ts";
-import { toJson, varint, withLength } from "./digits.ts";
+import { SIZES, toJson, varint } from "./digits.ts";
 import type { Input, Plugin } from "./plugin.ts";
-import { Change, jsonTable, type Table } from "./table.ts";
+import { Change, jsonTable, OPS, type Table } from "./table.ts";
 
 const PAYLOAD_TYPE = "sf.ethereum.type.v2.Block";
 const PLAIN = jsonTable<object>("rows");
@@ -60,17 +60,29 @@ function encode(output: Iterable<object> | undefined, tables: readonly Table[], 
   if (output && !(Symbol.iterator in Object(output))) {
     throw new TypeError("return an array or another iterable of rows; an async function cannot run here");
   }
-  const numbers = new Map(tables.map((table, position) => [table, `08${varint(position)}100`]));
   const records: string[] = [];
+  const heads = new Map(tables.map((table, position) => [table, OPS.map((op) => `08${varint(position)}100${op}1a`)]));
   for (const item of output ?? []) {
     const { table, op, digits } = item instanceof Change ? item : PLAIN.row(item);
-    const number = numbers.get(table);
-    if (!number && table === PLAIN)
-      throw new TypeError(`a plugin with \`${field}\` returns \`TABLE.row({…})\`, not plain objects`);
-    if (!number) throw new TypeError(`table \`${table.name}\` is not among the plugin's \`${field}\``);
-    records.push(`0a${withLength(`${number}${op}1a${withLength(digits)}`)}`);
+    const head = heads.get(table)?.[op];
+    if (!head) throw undeclared(table, field);
+    const size = SIZES[digits.length >> 1] ?? varint(digits.length >> 1);
+    const total = (head.length + size.length + digits.length) >> 1;
+    records.push("0a", SIZES[total] ?? varint(total), head, size, digits);
   }
-  return Uint8Array.fromHex(records.join(""));
+  const message = records.join("");
+  try {
+    return Uint8Array.fromHex(message);
+  } catch {
+    throw new TypeError(
+      `a value in a bytes or address column has \`${/[^0-9a-f]+/i.exec(message)}\` among its hex digits`,
+    );
+  }
+}
+
+function undeclared(table: Table, field: string): TypeError {
+  if (table === PLAIN) return new TypeError(`a plugin with \`${field}\` returns \`TABLE.row({…})\`, not plain objects`);
+  return new TypeError(`table \`${table.name}\` is not among the plugin's \`${field}\``);
 }
 
 function describe(plugin: Plugin, name: string, tables: readonly Table[], params: [string, string][]): object {
@@ -107,6 +119,8 @@ export function exportsOf(plugin: Plugin, name: string, userLines: () => UserLin
     <A, R>(call: (argument: A) => R) =>
     (argument: A): R => {
       hasHost = true;
+      // Cycles are otherwise left to go with the instance.
+      if (plugin.reuseInstance) __cqjs.runGc();
       try {
         return call(argument);
       } catch (error) {

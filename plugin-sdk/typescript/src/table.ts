@@ -1,13 +1,16 @@
 // Tables, and their rows as protobuf.
 
 import {
+  BYTES,
   bigVarint,
+  compile,
   digitsOf,
   fields,
   fromSigned,
   fromText,
   fromUnsigned,
   type Hex,
+  SIZES,
   toJson,
   toSigned,
   toText,
@@ -55,6 +58,8 @@ interface Codec {
   wireType: number;
   write(value: unknown): string;
   read(field: never): unknown;
+  /** Code for the usual case: a test of `value`, the digits that always follow the tag, and the parts after those. */
+  shortcut?: [test: string, constant: string, ...parts: string[]];
 }
 
 function expect<T>(isRight: boolean, value: unknown, what: string): T {
@@ -78,9 +83,12 @@ const unzigzag = (raw: bigint): bigint => (raw >> 1n) ^ -(raw & 1n);
 
 function unsigned(bits: 32 | 64, read: (raw: bigint) => unknown): Codec {
   const check = integerOf(bits, false);
-  const write = (value: unknown): string =>
-    typeof value === "number" && value >>> 0 === value ? varint(value) : bigVarint(check(value));
-  return { kind: `uint${bits}`, wireType: 0, write, read };
+  const shortcut: Codec["shortcut"] = [
+    'typeof value === "number" && value >>> 0 === value',
+    "",
+    "SIZES[value] ?? varint(value)",
+  ];
+  return { kind: `uint${bits}`, wireType: 0, write: (value) => bigVarint(check(value)), read, shortcut };
 }
 
 function signed(bits: 32 | 64, convert: (value: bigint) => unknown): Codec {
@@ -116,6 +124,17 @@ function writeTime(value: unknown): string {
 
 const asHex = (digits: string): Hex => `0x${digits}`;
 
+/** By the number of a value's digits: its length in bytes, and a zero if the number is odd. */
+const LENGTHS = Array.from({ length: 65 }, (_, digits) => BYTES[(digits + 1) >> 1] + (digits & 1 ? "0" : ""));
+
+function fixedHex(bytes: number): [string, string, string] {
+  return [
+    `typeof value === "string" && value.length === ${2 + 2 * bytes} && value.startsWith("0x")`,
+    varint(bytes),
+    "value.slice(2)",
+  ];
+}
+
 const CODECS: Record<string, Codec> = {
   bool: {
     kind: "boolean",
@@ -127,7 +146,15 @@ const CODECS: Record<string, Codec> = {
   uint64: unsigned(64, BigInt),
   int32: signed(32, Number),
   int64: signed(64, BigInt),
-  uint256: large("uint256", 256, false),
+  uint256: {
+    ...large("uint256", 256, false),
+    shortcut: [
+      'typeof value === "bigint" && value > 0n && (text = value.toString(16)).length <= 64',
+      "",
+      "LENGTHS[text.length]",
+      "text",
+    ],
+  },
   int256: large("int256", 256, true),
   bigint: large("bigint", 512, true),
   double: {
@@ -143,12 +170,25 @@ const CODECS: Record<string, Codec> = {
     write: (value) => withLength(fromText(expect(typeof value === "string", value, "a string"))),
     read: toText,
   },
-  bytes: { kind: "bytes", wireType: 2, write: (value) => withLength(digitsOf(value)), read: asHex },
-  address: { kind: "address", wireType: 2, write: (value) => `14${digitsOf(value, 20)}`, read: asHex },
+  bytes: {
+    kind: "bytes",
+    wireType: 2,
+    write: (value) => withLength(digitsOf(value)),
+    read: asHex,
+    shortcut: fixedHex(32),
+  },
+  address: {
+    kind: "address",
+    wireType: 2,
+    write: (value) => `14${digitsOf(value, 20)}`,
+    read: asHex,
+    shortcut: fixedHex(20),
+  },
   timestamp: {
     kind: "timestamp",
     wireType: 0,
     write: writeTime,
+    shortcut: ["true", "", "writeTime(value)"],
     read: (raw) => new Date(Number(unzigzag(raw) / 1000n)),
   },
   json: {
@@ -166,6 +206,7 @@ interface Column {
   nullable: boolean;
   /** The field with its tag, or nothing for a null. */
   write(value: unknown): string;
+  tag: string;
 }
 
 function column([name, type]: [string, string], index: number): Column {
@@ -178,23 +219,53 @@ function column([name, type]: [string, string], index: number): Column {
   const one = (value: unknown): string => tag + codec.write(value);
   const list = (value: unknown): string => expect<unknown[]>(Array.isArray(value), value, "an array").map(one).join("");
   const optional = (value: unknown): string => (value === null || value === undefined ? "" : one(value));
-  return { name, codec, isList, nullable, write: isList ? list : nullable ? optional : one };
+  return { name, codec, isList, nullable, tag, write: isList ? list : nullable ? optional : one };
 }
 
-export const [INSERT, UPSERT, DELETE] = [0, 1, 2];
+type Writer = (row: unknown) => string;
+
+/** One join makes the row, where each `+` would allocate. */
+function writer(columns: Column[]): Writer {
+  const items = columns.flatMap(({ name, codec, isList, nullable, tag }, index) => {
+    const cell = `row[${JSON.stringify(name)}]`;
+    if (isList || nullable || !codec.shortcut) return `writes[${index}](${cell})`;
+    const [test, constant, ...parts] = codec.shortcut;
+    const start = `(value = ${cell}, isUsual = ${test}) ? "${tag}${constant}" : writes[${index}](value)`;
+    return [start, ...parts.map((part) => `isUsual ? ${part} : ""`)];
+  });
+  const scope = { writes: columns.map(({ write }) => write), LENGTHS, SIZES, varint, writeTime };
+  return compile(`(row) => { var value, isUsual, text; return [${items}].join(""); }`, scope);
+}
+
+function writeObject(row: unknown): string {
+  const text = toJson(row);
+  return fromText(expect(text?.startsWith("{"), text, "an object as the row of a JSON table"));
+}
+
+export const OPS = [0, 1, 2] as const;
+export const [INSERT, UPSERT, DELETE] = OPS;
 
 /** What a transform returns: one insert, upsert or delete. */
 export class Change {
-  constructor(
-    readonly table: Table,
-    readonly op: number,
-    readonly digits: string,
-  ) {}
+  // With `declare`, no initialiser runs beside the constructor.
+  declare readonly table: Table;
+  declare readonly op: number;
+  declare readonly digits: string;
+
+  constructor(table: Table, op: number, digits: string) {
+    this.table = table;
+    this.op = op;
+    this.digits = digits;
+  }
 }
 
 /** A table that a plugin writes or reads. `Key` is what identifies a row of a keyed one. */
 export class Table<Read = unknown, Written = never, Key = never> {
   private readonly columns: Column[];
+  private readonly keyColumns: Column[];
+  private readonly writeRow: Writer;
+  private readonly writeKey: Writer;
+  private readonly op: number;
 
   /** @internal */
   constructor(
@@ -204,55 +275,39 @@ export class Table<Read = unknown, Written = never, Key = never> {
     private readonly key: readonly string[],
   ) {
     this.columns = Object.entries(columns).map(column);
+    this.keyColumns = this.columns.filter(({ name }) => key.includes(name));
+    this.writeRow = kind === "json" ? writeObject : writer(this.columns);
+    this.writeKey = writer(this.keyColumns);
+    this.op = kind === "keyed" ? UPSERT : INSERT;
   }
 
   /** Adds a row. In a keyed table it replaces the row with the same key. */
   row(row: Written): Change {
-    if (this.kind !== "json")
-      return new Change(this, this.kind === "keyed" ? UPSERT : INSERT, this.write(this.columns, row));
-    const text = toJson(row);
-    return new Change(
-      this,
-      INSERT,
-      fromText(expect(text?.startsWith("{"), text, `an object for JSON table \`${this.name}\``)),
-    );
+    try {
+      return new Change(this, this.op, this.writeRow(row));
+    } catch (error) {
+      throw this.explain(this.columns, row) ?? error;
+    }
   }
 
   /** Removes a row of a keyed table. */
   delete(key: Key): Change {
-    return new Change(
-      this,
-      DELETE,
-      this.write(
-        this.columns.filter(({ name }) => this.key.includes(name)),
-        key,
-      ),
-    );
-  }
-
-  private write(columns: Column[], row: unknown): string {
-    const cells = row as Record<string, unknown>;
     try {
-      let digits = "";
-      for (let index = 0; index < columns.length; index++) {
-        const { name, write } = columns[index] as Column;
-        digits += write(cells[name]);
-      }
-      // One native pass checks every hex digit of the row.
-      Uint8Array.fromHex(digits);
-      return digits;
+      return new Change(this, DELETE, this.writeKey(key));
     } catch (error) {
-      throw this.explain(columns, cells) ?? error;
+      throw this.explain(this.keyColumns, key) ?? error;
     }
   }
 
-  private explain(columns: Column[], cells: Record<string, unknown>): TypeError | undefined {
+  /** Finds the column that could not be written. */
+  private explain(columns: Column[], row: unknown): TypeError | undefined {
     for (const { name, write } of columns) {
+      const value = (row as Record<string, unknown>)[name];
       try {
-        Uint8Array.fromHex(write(cells[name]));
+        write(value);
       } catch (error) {
         const cell = `column \`${name}\` of table \`${this.name}\``;
-        return new TypeError(`${cell} cannot be ${toJson(cells[name])}: ${(error as Error).message}`);
+        return new TypeError(`${cell} cannot be ${toJson(value)}: ${(error as Error).message}`);
       }
     }
     return undefined;
