@@ -143,7 +143,8 @@ fn typescript_writes_and_reads_every_type_and_refuses_wrong_values() {
     assert_eq!(lines.last().unwrap()["notice"]["row"], row);
 
     let line = format!("at types.js:{}", line_of(EVERY_TYPE, "yield all.row"));
-    for fault in [r#"{"id":-1}"#, r#"{"huge":[1.5]}"#, r#"{"none":"0x12"}"#, r#"{"text":null}"#, r#"{"data":"0x123"}"#] {
+    for fault in [r#"{"id":-1}"#, r#"{"huge":[1.5]}"#, r#"{"none":"0x12"}"#, r#"{"text":null}"#, r#"{"data":"0x123"}"#]
+    {
         let column = format!("column `{}` of table `all`", fault.split('"').nth(1).unwrap());
         assert_has(
             &desk.fails(&["plugin", "test", "types.js", "--param", &format!("fault={fault}")]),
