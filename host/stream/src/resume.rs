@@ -43,13 +43,18 @@ pub(crate) fn check(reader: Reader<'_>, cursor: &Cursor) -> Result<Resume> {
         cursor.position
     } else if holds(cursor.finality.position, cursor.finality.digest)? {
         cursor.finality.position
-    } else if cursor.finality.position > status.length {
+    } else if cursor.finality.position > status.finality.position {
+        // What differs here is not final yet, and may be a fork that this node has still to leave.
         return Ok(Resume::Wait);
     } else {
         return Err(Error::CursorDiverged(name()));
     };
-    // The other node's progress past its last message may have been on another fork.
     let mut kept = reader.progress_at(sequence)?;
+    // A message pins the chain up to its own block. Past that, only this node's finality does.
+    if cursor.finality.mark.is_after(&kept) && cursor.finality.mark.is_after(&status.finality.mark) {
+        return Ok(Resume::Wait);
+    }
+    // The other node's progress may have been on a fork.
     kept.raise(&cursor.finality.mark);
     Ok(Resume::After(Some(Cut { sequence, kept, below_final: false })))
 }

@@ -126,6 +126,7 @@ fn c2_each_bad_cursor_has_its_own_error() {
 
     let mut rebuilt = Chain::new("", "10a 11x");
     rebuilt.finalize("11x");
+    chain.finalize("11a");
     assert!(matches!(chain.resume(&rebuilt.cursor_at_head()), Err(Error::CursorDiverged(_))));
 
     let ahead = weir_stream::Cursor { position: 7, ..early.parse().unwrap() };
@@ -153,6 +154,28 @@ fn a_cursor_moves_to_a_replica_on_any_fork_and_waits_for_one_that_is_behind() {
     assert_eq!(read(&mut reader), "");
     behind.add("11a 12a 13a");
     assert_eq!(read(&mut reader), "13a");
+}
+
+#[test]
+fn a_cursor_waits_for_a_replica_that_is_still_on_a_fork_below_its_final_block() {
+    let mut dense = Chain::new("", "10a 11a 12a");
+    dense.finalize("12a");
+    // This one is final through block 12 with no message after block 10.
+    let mut sparse = Chain::new("", "10a");
+    sparse.writer.advance(&mark("12a"));
+    sparse.finalize("12a");
+    for (first, canonical) in [(dense, "11a 12a"), (sparse, "")] {
+        let mut replica = Chain::new("", "10a 11x 12x");
+        let start = Start::Cursor(first.cursor_at_head().parse().unwrap());
+        let mut reader = replica.subscribe(Options { start, ..Options::default() });
+        assert_eq!(read(&mut reader), "");
+        replica.writer.cut(1, &mark("10a")).unwrap();
+        replica.add(canonical);
+        replica.writer.advance(&mark("12a"));
+        replica.finalize("12a");
+        replica.add("13a");
+        assert_eq!(read(&mut reader), "13a");
+    }
 }
 
 #[tokio::test]
