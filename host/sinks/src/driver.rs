@@ -76,8 +76,11 @@ fn check_wait(cx: &Context, cursor: &Cursor, status: &Status) -> Outcome {
     };
     match cx.stop_block {
         _ if cursor.stream == status.id => Ok(()),
-        _ if reached >= wanted => Err(unreadable(cx, Error::CursorDiverged(cx.stream.name().into()))),
-        Some(stop) if reached >= stop => {
+        // Until it is final there, the stream may only be on a fork.
+        _ if status.finality.mark.number() >= Some(wanted) => {
+            Err(unreadable(cx, Error::CursorDiverged(cx.stream.name().into())))
+        }
+        Some(stop) if reached >= stop && wanted > stop => {
             halt!("the destination is at block {wanted} already, past block {stop}\nhelp: pass --to {wanted} or later")
         }
         _ => Ok(()),

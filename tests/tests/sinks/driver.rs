@@ -144,6 +144,7 @@ fn a_new_node_takes_over_once_it_has_caught_up_and_agrees() {
     lost.drain(&take_over(&lost));
 
     (0..5).for_each(|_| other.block::<&str>(&[]));
+    other.finalize(5);
     assert_says(&other.halts(&take_over(&other)), &["not from stream"]);
     grow(&mut new, 2);
     assert_says(&new.halts(&take_over(&new)), &["at block 4 already"]);

@@ -127,6 +127,7 @@ pub fn ownership(spec: &str, count: impl Fn() -> usize) {
     block_on(weir_sinks::release(&first)).unwrap();
     let mut other = Feed::new(tables());
     other.block(&["log+9|9"]);
+    other.finalize(1);
     assert_says(&refusal(&other.sink(spec)), &["not from stream `feed`", "help:"]);
     let reshaped = Feed::new(vec![table("log", TableKind::Append, &[], &["text:text"])]);
     assert_says(&refusal(&reshaped.sink(spec)), &["another stream", "help:"]);
