@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::{fs, io};
 
 use bytes::Bytes;
@@ -202,12 +202,6 @@ impl Store {
     /// Injects a crash, for tests: after this many more commits, the store fails until it is opened again.
     pub fn cut_power_after(&self, commits: u64) {
         *self.0.syncer.commits_left.lock() = Some(commits);
-    }
-
-    /// For an archive or a cache that the store's own streams hold on to.
-    pub fn downgrade(&self) -> impl Fn() -> Option<Self> + Send + Sync + use<> {
-        let weak: Weak<Shared> = Arc::downgrade(&self.0);
-        move || weak.upgrade().map(Self)
     }
 
     pub(crate) fn keyspace(&self, area: Area) -> &Keyspace {
