@@ -29,6 +29,9 @@ impl Store {
         for area in AREAS {
             for guard in snapshot.iter(self.keyspace(area)) {
                 let (key, value) = entry(guard)?;
+                if area == Area::Blob {
+                    self.check_length(&snapshot, &key, &value)?;
+                }
                 out.write_all(&[area as u8])?;
                 out.write_all(&u32::try_from(key.len())?.to_be_bytes())?;
                 out.write_all(&u32::try_from(value.len())?.to_be_bytes())?;

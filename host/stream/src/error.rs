@@ -14,7 +14,9 @@ pub enum Error {
     Folder { path: PathBuf, cause: std::io::Error },
     #[error("the store failed: {0}\nhelp: check the disk's health and free space, then restart weir")]
     Storage(String),
-    #[error("the store is damaged: {0}\nhelp: restore the data folder from a backup, or rebuild it")]
+    #[error(
+        "the store is damaged: {0}\nhelp: move the data folder aside; then `weir restore` a backup, or add the sources again, and the sinks with --take-over"
+    )]
     Damaged(String),
     #[error("cannot read the archive: {0:#}")]
     Archive(anyhow::Error),
@@ -64,12 +66,24 @@ pub enum Error {
 
 impl From<fjall::Error> for Error {
     fn from(error: fjall::Error) -> Self {
-        // fjall's `Display` is its `Debug`.
-        Self::Storage(match error {
-            fjall::Error::Io(io) | fjall::Error::Storage(fjall::LsmError::Io(io)) => io.to_string(),
-            fjall::Error::Poisoned => "an earlier write failed".into(),
-            other => format!("{other:?}"),
-        })
+        match error {
+            fjall::Error::Io(io) | fjall::Error::Storage(fjall::LsmError::Io(io)) => io.into(),
+            fjall::Error::Poisoned => Self::Storage("an earlier write or compaction failed".into()),
+            fjall::Error::Storage(fjall::LsmError::ChecksumMismatch { .. }) => {
+                Self::Damaged("one of its tables or blob files has a wrong checksum".into())
+            }
+            // fjall's `Display` is its `Debug`.
+            other => Self::Damaged(format!("one of its files cannot be parsed ({other:?})")),
+        }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::UnexpectedEof => Self::Damaged("one of its files is cut short".into()),
+            _ => Self::Storage(error.to_string()),
+        }
     }
 }
 

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use bytes::Bytes;
-use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions};
+use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, Readable, Snapshot};
 use parking_lot::{Mutex, RwLock};
 
+use crate::recovery::{Receipt, Recovery};
 use crate::txn::Syncer;
 use crate::{Error, Result, Schema, Status, Stream, Txn, Writer};
 
@@ -72,6 +73,7 @@ impl Space {
 pub(crate) struct Shared {
     pub db: Database,
     pub syncer: Syncer,
+    pub receipt: Receipt,
     keyspaces: Vec<Keyspace>,
     path: PathBuf,
     pub streams: RwLock<BTreeMap<String, Arc<crate::stream::Shared>>>,
@@ -86,7 +88,8 @@ impl Store {
     /// Opens the folder, or creates it for its owner alone.
     pub fn open(path: &Path) -> Result<Self> {
         check_format(path)?;
-        let db = Database::builder(path.join("store"))
+        let recovery = Recovery::begin(path)?;
+        let db = Database::builder(recovery.path())
             // Journals are short-lived, so compressing them only costs time.
             .journal_compression(CompressionType::None)
             .max_journaling_size(192 << 20)
@@ -97,11 +100,11 @@ impl Store {
                 other => other.into(),
             })?;
         let keyspaces = AREAS.iter().map(|area| area.open(&db)).collect::<fjall::Result<_>>()?;
-        // What a killed process wrote but never synced is recovered too, and is about to be served.
-        db.persist(fjall::PersistMode::SyncData)?;
+        let receipt = recovery.finish(&db)?;
         let store = Self(Arc::new(Shared {
             db,
             syncer: Syncer::default(),
+            receipt,
             keyspaces,
             path: path.into(),
             streams: RwLock::default(),
@@ -149,7 +152,20 @@ impl Store {
     }
 
     pub fn get(&self, area: Area, key: &[u8]) -> Result<Option<Bytes>> {
+        if area == Area::Blob {
+            let snapshot = self.0.db.snapshot();
+            let value = snapshot.get(self.keyspace(area), key)?.map(Bytes::from);
+            return value.map(|value| self.check_length(&snapshot, key, &value).map(|()| value)).transpose();
+        }
         Ok(self.keyspace(area).get(key)?.map(Into::into))
+    }
+
+    /// fjall unpacks a compressed blob to a length that its checksum leaves out, and pads it with stale memory.
+    pub(crate) fn check_length(&self, snapshot: &Snapshot, key: &[u8], value: &[u8]) -> Result<()> {
+        match snapshot.size_of(self.keyspace(Area::Blob), key)? {
+            Some(length) if length as usize == value.len() => Ok(()),
+            _ => Err(Error::Damaged("a value in one of its blob files has the wrong length".into())),
+        }
     }
 
     /// The entries whose keys start with `prefix`, in key order.
@@ -224,13 +240,11 @@ pub(crate) fn entry(guard: fjall::Guard) -> Result<(Bytes, Bytes)> {
 
 /// Refuses a folder of another format before anything in it is touched, and stamps a new one.
 fn check_format(path: &Path) -> Result<()> {
-    use std::os::unix::fs::DirBuilderExt;
-
     let stamp = path.join("FORMAT");
     let create = || -> io::Result<()> {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        crate::disk::create_folder(path, 0o700)?;
         fs::write(&stamp, format!("{FORMAT}\n"))?;
-        fs::File::open(&stamp)?.sync_all()
+        crate::disk::sync(&stamp)
     };
     match fs::read_to_string(&stamp) {
         Ok(found) if found.trim() == FORMAT => Ok(()),

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
-use fjall::PersistMode;
+use fjall::{AbstractTree, PersistMode};
 use parking_lot::Mutex;
 
 use crate::store::garbage_key;
@@ -23,13 +23,22 @@ pub(crate) struct Syncer {
 }
 
 impl Syncer {
+    /// Takes no more writes from now on.
+    pub fn fail(&self, error: fjall::Error) -> Error {
+        let error = Error::from(error);
+        self.failure.get_or_init(|| if let Error::Storage(cause) = &error { cause.clone() } else { error.to_string() });
+        error
+    }
+
     /// Returns once all that the caller wrote is on disk.
-    fn sync(&self, db: &fjall::Database) -> fjall::Result<()> {
+    fn sync(&self, store: &Store) -> fjall::Result<()> {
         let ticket = self.written.fetch_add(1, Ordering::SeqCst) + 1;
         let mut synced = self.synced.lock();
         if *synced < ticket {
             let covered = self.written.load(Ordering::SeqCst);
-            db.persist(PersistMode::SyncData)?;
+            let last = store.keyspace(Area::Meta).tree.get_highest_seqno();
+            store.0.db.persist(PersistMode::SyncData)?;
+            last.map_or(Ok(()), |batch| store.0.receipt.write(batch))?;
             *synced = covered;
         }
         Ok(())
@@ -92,6 +101,7 @@ impl Txn {
         // fjall is faster on sorted keys, and gives all of a batch one version.
         self.changes.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
         let mut batch = shared.db.batch().durability(None);
+        crate::recovery::stamp(&mut batch, &shared.db, self.store.keyspace(Area::Meta));
         let mut changes = self.changes.into_iter().peekable();
         while let Some((area, key, value)) = changes.next() {
             if key.is_empty() || key.len() > MAX_KEY_BYTES {
@@ -110,12 +120,8 @@ impl Txn {
         exclusive.sort_by_key(|stream| stream.name());
         exclusive.dedup_by_key(|stream| stream.name().to_owned());
         let _readers_wait: Vec<_> = exclusive.iter().map(|stream| stream.shared.rewriting.write()).collect();
-        if let Err(error) = batch.commit().and_then(|()| shared.syncer.sync(&shared.db)) {
-            let error = Error::from(error);
-            if let Error::Storage(cause) = &error {
-                shared.syncer.failure.get_or_init(|| cause.clone());
-            }
-            return Err(error);
+        if let Err(error) = batch.commit().and_then(|()| shared.syncer.sync(&self.store)) {
+            return Err(shared.syncer.fail(error));
         }
         for publication in &self.publications {
             publication.stream.publish(publication.status.clone());

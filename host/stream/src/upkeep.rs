@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use crate::store::AREAS;
 use crate::stream::partition_point;
 use crate::{Area, Error, EventKind, Options, Parts, Result, Start, Store, Stream};
 
@@ -23,19 +24,41 @@ impl Store {
         if large.is_empty() {
             return Ok(());
         }
-        // One that is rarely written would keep every journal since its last flush.
-        for area in crate::store::AREAS {
-            self.flush(area)?;
-        }
+        self.flush_all()?;
         // The first pass finds the files that hold nothing alive, and the second drops them.
         for _ in 0..2 {
             large.iter().try_for_each(|keyspace| keyspace.major_compact())?;
         }
         // fjall deletes the files that it has dropped when a memtable next turns over.
-        let mut txn = self.begin();
-        txn.put(Area::Meta, "reclaimed-at", crate::now_micros().to_string());
-        txn.commit()?;
+        self.touch(&[Area::Meta])?;
         self.flush(Area::Meta)
+    }
+
+    /// How many journals a start would have to read.
+    pub fn journal_count(&self) -> usize {
+        self.0.db.journal_count()
+    }
+
+    /// Moves all that is in memory to tables, which lets fjall delete the journals that are full. It blocks.
+    ///
+    /// fjall keeps a journal until each area's tables hold a write as new as that area's last one in it. A compaction
+    /// can drop that write, if it was a deletion, and then only a newer one frees the journal and all after it.
+    pub fn flush_all(&self) -> Result<()> {
+        self.touch(&AREAS)?;
+        AREAS.into_iter().try_for_each(|area| self.flush(area))
+    }
+
+    /// Finds out whether a flush or a compaction has failed, which otherwise only the next commit would.
+    pub fn check_workers(&self) {
+        if let Err(error) = self.0.db.persist(fjall::PersistMode::Buffer) {
+            self.0.syncer.fail(error);
+        }
+    }
+
+    fn touch(&self, areas: &[Area]) -> Result<()> {
+        let mut txn = self.begin();
+        areas.iter().for_each(|area| txn.put(*area, "flushed-at", crate::now_micros().to_string()));
+        txn.commit()
     }
 
     fn flush(&self, area: Area) -> Result<()> {
