@@ -6,15 +6,15 @@
 //! backup.json    the format and the streams; written last, so a folder without it is unfinished
 //! ```
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, ErrorKind};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use weir_firehose::archive::DEFAULT_FOLDER as ARCHIVE;
 use weir_stream::Store;
+use weir_stream::disk::{self, sync};
 
 const FORMAT: &str = "weir-backup-1";
 const MANIFEST: &str = "backup.json";
@@ -24,7 +24,7 @@ const UNFINISHED: &str = "restoring";
 
 /// Makes a folder for its owner alone, or takes an empty one.
 fn claim(folder: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    disk::create_folder(folder, 0o700)?;
     for entry in fs::read_dir(folder)? {
         let name = entry?.file_name();
         ensure!(name == "lost+found" || name == UNFINISHED, "it is not empty\nhelp: name a new folder");
@@ -32,8 +32,14 @@ fn claim(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
+/// Refuses a data folder that a restore was making when it was killed, which would otherwise start empty.
+pub fn check_restored(data: &Path) -> Result<()> {
+    ensure!(
+        !data.join(UNFINISHED).exists() || data.join("store").exists(),
+        "a restore into {} has not finished\nhelp: if it was cut short, delete that folder and restore again",
+        data.display()
+    );
+    Ok(())
 }
 
 /// Returns how many bytes it copied.
@@ -88,6 +94,8 @@ pub fn write(store: &Store, folder: &Path) -> Result<Value> {
             "archive_bytes": archive_bytes,
             "streams": streams.collect::<Value>(),
         });
+        // A power cut must not leave the manifest without the rest.
+        sync(folder)?;
         fs::write(folder.join(MANIFEST), format!("{manifest:#}\n"))?;
         sync(&folder.join(MANIFEST))?;
         sync(folder)?;
@@ -122,8 +130,11 @@ pub fn restore(folder: &Path, data: &Path) -> Result<Value> {
         let mut names = fs::read_dir(&work)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
         // The store comes last, so that it never appears without its bundles.
         names.sort();
-        names.into_iter().try_for_each(|name| fs::rename(work.join(&name), data.join(name)))?;
-        anyhow::Ok(sync(data)?)
+        for name in names {
+            fs::rename(work.join(&name), data.join(name))?;
+            sync(data)?;
+        }
+        anyhow::Ok(())
     };
     let outcome = fill();
     let _ = fs::remove_dir_all(&work);

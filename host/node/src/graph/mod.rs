@@ -91,6 +91,7 @@ impl Loader for LazyEngine {
 impl Node {
     /// Opens the data folder, and starts nothing.
     pub async fn open(data: &Path, archive: Option<String>) -> Result<Arc<Self>> {
+        crate::backup::check_restored(data)?;
         let path = data.to_owned();
         let store = blocking(move || Ok(Store::open(&path)?)).await?;
         let archived = store.clone();
@@ -129,6 +130,7 @@ impl Node {
             self.start_sink(record, None, false)?;
         }
         self.collect_garbage();
+        self.start_upkeep();
         Ok(())
     }
 
@@ -154,7 +156,7 @@ impl Node {
     }
 
     pub async fn execute(&self, command: Command, module: Bytes) -> Result<Value> {
-        let _hold = command.may_need_old_messages().then(|| self.hold_pruning());
+        let _hold = command.may_need_old_messages().then(|| self.hold_pruning(&command));
         match command {
             Command::Status => self.status(),
             Command::List { kind } => Ok(self.list(kind)?.into()),

@@ -13,7 +13,7 @@ use weir_runtime::Record;
 use weir_stream::{Error, Options, Order, Phase, Stream, StreamId};
 
 use super::{Entry, Node, SinkRecord, SourceRecord, blocking, wiring};
-use crate::command::Kind;
+use crate::command::{Command, Kind};
 
 /// After a change, readers that are about to be added get this long to arrive.
 const SETTLING: Duration = Duration::from_secs(60);
@@ -62,14 +62,20 @@ struct Changes {
     pruned: u64,
 }
 
-/// Nothing is pruned while this lives, nor for a while after.
-pub struct Hold<'a>(&'a Pruning);
+/// Nothing is pruned while this lives, nor for a while after a change that new readers may follow.
+pub struct Hold<'a> {
+    node: &'a Node,
+    /// For a command that may add nothing: how many streams there were. Frequent swaps must not stop all pruning.
+    streams: Option<usize>,
+}
 
 impl Drop for Hold<'_> {
     fn drop(&mut self) {
-        let mut changes = self.0.0.lock();
+        let mut changes = self.node.pruning.0.lock();
         changes.under_way -= 1;
-        changes.last = Some(Instant::now());
+        if self.streams != Some(self.node.store.streams().len()) {
+            changes.last = Some(Instant::now());
+        }
     }
 }
 
@@ -82,11 +88,13 @@ struct Reclaimer {
 }
 
 impl Node {
-    pub(super) fn hold_pruning(&self) -> Hold<'_> {
+    pub(super) fn hold_pruning(&self, command: &Command) -> Hold<'_> {
         self.pruning.0.lock().under_way += 1;
         // A new reader is checked against what is stored now, so no earlier request may still land.
         self.store.streams().iter().for_each(Stream::cancel_prune);
-        Hold(&self.pruning)
+        let may_add_nothing =
+            matches!(command, Command::PluginLoad { .. } | Command::PluginRollback { .. } | Command::Backup { .. });
+        Hold { node: self, streams: may_add_nothing.then(|| self.store.streams().len()) }
     }
 
     /// Prunes until the node stops.

@@ -1,13 +1,42 @@
-//! Backing up and verifying a node while it runs.
+//! Looking after the store of a running node: its journals, backups and checks.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::{Node, blocking};
 
+const TICK: Duration = Duration::from_secs(1);
+/// A full journal is kept for about this long, since each one slows the next start.
+const JOURNAL_TIME: Duration = Duration::from_secs(30);
+/// With more than this, fjall's own limit has failed to free them.
+const MAX_JOURNALS: usize = 5;
+
 impl Node {
+    /// Keeps the journals few, and notices a failure of the store's own threads, until the node stops.
+    pub(super) fn start_upkeep(&self) {
+        let store = self.store.clone();
+        tokio::spawn(self.stop.clone().run_until_cancelled_owned(async move {
+            let mut flushed: Option<Instant> = None;
+            while store.failure().is_none() {
+                let (store, is_due) = (store.clone(), flushed.is_none_or(|time| time.elapsed() > JOURNAL_TIME));
+                let round = blocking(move || {
+                    store.check_workers();
+                    let is_needed = store.journal_count() > if is_due { 1 } else { MAX_JOURNALS };
+                    Ok(is_needed.then(|| store.flush_all()).transpose()?)
+                });
+                match round.await {
+                    Ok(None) if flushed.is_some() => {}
+                    Ok(_) => flushed = Some(Instant::now()),
+                    Err(error) => tracing::warn!("cannot flush the store: {error:#}"),
+                }
+                tokio::time::sleep(TICK).await;
+            }
+        }));
+    }
+
     pub(super) async fn back_up(&self, folder: PathBuf) -> Result<Value> {
         // A rewind or a removal would change bundles that the snapshot counts on.
         let _alone = self.changing.lock().await;
