@@ -1,6 +1,6 @@
 //! Opens a folder or an S3 prefix as an object store.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -9,7 +9,7 @@ use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
 use url::Url;
-use weir_stream::secret;
+use weir_stream::{disk, secret};
 
 /// Opens a folder, a `file://` URL or `s3://BUCKET/PREFIX`, and creates the folder if it is missing.
 /// Paths in the store are relative to that place, and a finished write is durable.
@@ -36,6 +36,15 @@ pub fn describe(place: &str) -> String {
     }
 }
 
+/// The folder that a place names, if it is on this machine.
+pub fn local_path(place: &str) -> Option<PathBuf> {
+    let place = secret::expand(place).ok()?;
+    match Url::parse(&place) {
+        Ok(url) if place.contains("://") => url.to_file_path().ok().filter(|_| url.scheme() == "file"),
+        _ => std::path::absolute(place).ok(),
+    }
+}
+
 fn open_with(place: &str, create: bool) -> Result<Arc<dyn ObjectStore>> {
     const HELP: &str = "help: give a folder, or s3://BUCKET/PREFIX";
     let expanded = secret::expand(place)?;
@@ -54,7 +63,7 @@ fn open_with(place: &str, create: bool) -> Result<Arc<dyn ObjectStore>> {
 
 fn folder(path: &Path, create: bool) -> Result<Arc<dyn ObjectStore>> {
     if create {
-        std::fs::create_dir_all(path).with_context(|| format!("cannot create the folder {}", path.display()))?;
+        disk::create_folder(path, 0o777).with_context(|| format!("cannot create the folder {}", path.display()))?;
     }
     ensure!(path.is_dir(), "there is no folder {}\nhelp: check the path", path.display());
     Ok(Arc::new(LocalFileSystem::new_with_prefix(path)?.with_fsync(true)))

@@ -12,6 +12,8 @@ use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use tokio::runtime::{Builder, Runtime};
 use weir_chain::objects;
 
+use super::leftovers::Leftovers;
+
 static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8));
     Builder::new_multi_thread().worker_threads(threads).thread_name("archive").enable_all().build()
@@ -58,6 +60,7 @@ pub struct File {
     store: Arc<dyn ObjectStore>,
     path: Path,
     pub name: String,
+    leftovers: Option<Arc<Leftovers>>,
 }
 
 #[derive(Clone)]
@@ -65,18 +68,25 @@ pub struct Folder {
     store: Arc<dyn ObjectStore>,
     folder: String,
     shown: String,
+    leftovers: Option<Arc<Leftovers>>,
 }
 
 impl Folder {
     pub fn open(place: &str, folder: &str, create: bool) -> Result<Self> {
         let store = if create { objects::open(place)? } else { objects::open_existing(place)? };
         let shown = format!("{}/{folder}", objects::describe(place).trim_end_matches('/'));
-        Ok(Self { store, folder: folder.into(), shown })
+        let leftovers = objects::local_path(place).map(|root| Arc::new(Leftovers::new(root)));
+        Ok(Self { store, folder: folder.into(), shown, leftovers })
     }
 
     pub fn file(&self, name: &str) -> File {
         let path = format!("{}/{name}", self.folder).into();
-        File { store: self.store.clone(), path, name: format!("{}/{name}", self.shown) }
+        File {
+            store: self.store.clone(),
+            path,
+            name: format!("{}/{name}", self.shown),
+            leftovers: self.leftovers.clone(),
+        }
     }
 }
 
@@ -104,7 +114,12 @@ impl File {
                 Err(error) => Err(anyhow!("cannot write {}: {error}", file.name)),
             }
         };
-        Pending::start(put).wait()
+        let has_written = Pending::start(put).wait();
+        if let Some(leftovers) = &self.leftovers {
+            let synced = leftovers.after_put(self.path.as_ref(), &has_written);
+            synced.with_context(|| format!("cannot write {}", self.name))?;
+        }
+        has_written
     }
 
     fn failure(&self, error: object_store::Error) -> anyhow::Error {

@@ -13,6 +13,7 @@ mod catalogue;
 mod files;
 mod frames;
 mod index;
+mod leftovers;
 mod merger;
 mod reader;
 mod side;

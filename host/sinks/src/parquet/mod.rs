@@ -56,10 +56,7 @@ impl Parquet {
     }
 
     fn local_path(&self) -> Option<PathBuf> {
-        match url::Url::parse(&self.address) {
-            Ok(url) if self.address.contains("://") => url.to_file_path().ok().filter(|_| url.scheme() == "file"),
-            _ => std::path::absolute(&self.address).ok(),
-        }
+        objects::local_path(&self.address)
     }
 
     /// The folder with its manifest, if it has one. It creates nothing.
