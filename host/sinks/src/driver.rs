@@ -172,7 +172,13 @@ impl Driver<'_> {
             self.committed = stored;
         }
         self.report();
-        let options = Options { batch_bytes: pace.batch_bytes, ..options(cx, kind, self.committed.clone())? };
+        let mut options = Options { batch_bytes: pace.batch_bytes, ..options(cx, kind, self.committed.clone())? };
+        let oldest = cx.stream.status().first;
+        // One that keeps no cursor starts over each time, and had been given all that was pruned.
+        if !kind.is_external() && matches!(options.start, Start::Sequence(first) if first < oldest) {
+            tracing::info!(sink = cx.name, "starting again at sequence {oldest}, the oldest that is kept");
+            options.start = Start::Sequence(oldest);
+        }
         let is_final_only = options.final_only;
         let mut subscription = cx.stream.subscribe(options).map_err(|error| unreadable(cx, error))?;
 
