@@ -54,16 +54,25 @@ impl Node {
 
     /// Kills the node if it runs, starts it, and waits until it answers.
     pub fn restart(&mut self) {
+        self.launch(&[]);
+        wait_for("the node to answer", || {
+            assert!(self.ended().is_none(), "the node stopped");
+            self.command(&["status"]).output().ok().filter(|output| output.status.success())
+        });
+    }
+
+    /// Kills the node if it runs, and starts it with these variables. It does not wait.
+    pub fn launch(&mut self, variables: &[(&str, String)]) {
         self.kill();
         let log =
             fs::File::options().create(true).append(true).open(self.folder.path().join("log")).expect("a log file");
         let mut command = self.command(&["serve", "--grpc", &self.grpc, "--http", &self.http]);
-        let mut process = Process::spawn(command.args(&self.args).stderr(log));
-        wait_for("the node to answer", || {
-            assert!(process.0.try_wait().expect("the node's status").is_none(), "the node stopped");
-            self.command(&["status"]).output().ok().filter(|output| output.status.success())
-        });
-        self.process = Some(process);
+        self.process = Some(Process::spawn(command.args(&self.args).envs(variables.iter().cloned()).stderr(log)));
+    }
+
+    /// How it ended, if it has done so by itself.
+    pub fn ended(&mut self) -> Option<ExitStatus> {
+        self.process.as_mut().expect("a started node").0.try_wait().expect("the node's status")
     }
 
     /// `kill -9`.
