@@ -67,7 +67,9 @@ impl Node {
         let log =
             fs::File::options().create(true).append(true).open(self.folder.path().join("log")).expect("a log file");
         let mut command = self.command(&["serve", "--grpc", &self.grpc, "--http", &self.http]);
-        self.process = Some(Process::spawn(command.args(&self.args).envs(variables.iter().cloned()).stderr(log)));
+        self.process = Some(Process::spawn(
+            command.args(&self.args).envs(variables.iter().cloned()).stdout(Stdio::null()).stderr(log),
+        ));
     }
 
     /// How it ended, if it has done so by itself.

@@ -4,6 +4,7 @@ mod damage;
 mod disk;
 mod kills;
 mod load;
+mod restarts;
 mod shim;
 mod soak;
 

@@ -151,8 +151,11 @@ impl Outlet {
         if !matches!(placed, Placed::Waiting(_)) {
             self.set_running().await?;
         } else if self.activity.report().state != Phase::Retrying {
-            let (missing, help) = (self.follower.next_block(), "help: if they are lost, race a SPEC that has them");
+            let missing = self.follower.next_block();
+            let help = "help: if they are lost, as when weir was killed while a node printed them, \
+                        set that node back or race a SPEC that has them";
             let stall = anyhow!("block {number} waits for earlier ones, and the next to store is {missing}\n{help}");
+            tracing::warn!("{stall}");
             self.activity.fail(Phase::Retrying, &stall);
         }
         Ok(placed)
