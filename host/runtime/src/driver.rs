@@ -264,7 +264,8 @@ impl Driver {
             let turn = self.turn()?;
             if self.shadow.is_none() && self.plugin.record().shadow.is_some() && self.may_step() {
                 let stop = self.stop.child_token();
-                self.run_shadow(self.plugin.open_shadow(stop.clone())?, stop, Duration::ZERO)?;
+                let shadow = self.plugin.open_shadow(stop.clone())?;
+                self.run_shadow(shadow, stop, Duration::ZERO)?;
             }
             self.report();
             let retry_in = self.retry.poll(self.plugin.live());

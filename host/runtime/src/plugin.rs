@@ -167,6 +167,7 @@ impl Plugin {
             versions: Vec::new(),
             live: wiring.build(1),
             shadow: None,
+            shadow_leads: false,
         };
         let mut live = Pipeline::open(&environment, &record.live, output, None, |_| Ok(loaded.program.clone()))?;
         live.set_caller(caller(&environment, &loaded.settings, &wiring.inputs)?);
@@ -204,7 +205,7 @@ impl Plugin {
 
     /// See [`Pipeline::turn`]. A plugin that goes stale starts a replay by itself.
     pub fn turn(&mut self, may_step: bool) -> Result<Turn> {
-        let turn = self.live.turn(may_step)?;
+        let turn = self.live.turn(may_step && !self.record.shadow_leads)?;
         if let Some((version, reason)) = self.live.take_rejection() {
             self.reject(version, reason);
             self.commit(self.environment.store.begin())?;
@@ -289,24 +290,35 @@ impl Plugin {
     }
 
     /// The pipeline of the replay that is under way. `stop` interrupts it.
-    pub fn open_shadow(&self, stop: CancellationToken) -> Result<Pipeline> {
+    pub fn open_shadow(&mut self, stop: CancellationToken) -> Result<Pipeline> {
+        self.live.flush()?;
         let build = self.record.shadow.as_ref().context("no replay is under way")?;
         let environment = Environment { stop, ..self.environment.clone() };
         let mut shadow = open_pipeline(&environment, &self.record, build, &Record::shadow_of(&self.record.name))?;
-        shadow.follow(&self.record.live, true)?;
+        shadow.follow(&self.record.live, !self.record.shadow_leads)?;
         Ok(shadow)
     }
 
     /// Switches to `shadow` if `turns` more turns bring it level with the live pipeline.
     pub fn finish_replay(&mut self, mut shadow: Pipeline, turns: usize) -> Result<Replayed> {
         self.live.flush()?;
-        shadow.follow(&self.record.live, false)?;
+        let is_guided = shadow.follow(&self.record.live, !self.record.shadow_leads)?;
         let mut turn = Turn::Busy;
         for _ in 0..turns {
             turn = shadow.turn(true)?;
+            // A turn that is interrupted ends as if there were nothing to do.
+            if self.environment.stop.is_cancelled() {
+                return Ok(Replayed::Behind(Box::new(shadow)));
+            }
             if turn != Turn::Busy {
                 break;
             }
+        }
+        let has_caught_up = turn == Turn::Idle && !shadow.is_between_forks();
+        if is_guided && !self.record.shadow_leads && has_caught_up && shadow.halt().is_none() {
+            self.record.shadow_leads = true;
+            self.commit(self.environment.store.begin())?;
+            return self.finish_replay(shadow, turns);
         }
         let build = shadow.build().clone();
         if turn == Turn::Stale {
@@ -326,7 +338,7 @@ impl Plugin {
                 self.drop_shadow(&halt.reason)?;
                 return Ok(Replayed::Dropped);
             }
-            None => turn == Turn::Idle && (self.is_stale || has_reached(&shadow, &self.live)),
+            None => has_caught_up && (self.is_stale || has_reached(&shadow, &self.live)),
         };
         if !is_level {
             return Ok(Replayed::Behind(Box::new(shadow)));
@@ -334,6 +346,7 @@ impl Plugin {
         let mut txn = self.environment.store.begin();
         let cut = self.live.switch_to(shadow, &mut txn)?;
         (self.record.live, self.record.shadow, self.is_stale) = (build, None, false);
+        self.record.shadow_leads = false;
         self.commit(txn)?;
         Ok(Replayed::Switched(cut))
     }
@@ -349,6 +362,7 @@ impl Plugin {
 
     fn discard_shadow(&mut self) -> Result<()> {
         let Some(shadow) = self.record.shadow.take() else { return Ok(()) };
+        self.record.shadow_leads = false;
         let mut txn = self.environment.store.begin();
         self.environment.store.stream(&Record::shadow_of(&self.record.name))?.writer()?.remove(&mut txn);
         txn.discard(shadow.space);

@@ -23,6 +23,8 @@ pub struct Record {
     pub live: Build,
     /// The replay that is under way.
     pub shadow: Option<Build>,
+    /// The replay has all of the final order of arrival, and alone takes further steps, so that no two orders arise.
+    pub(crate) shadow_leads: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -231,12 +231,17 @@ impl World {
         if plugin.record().shadow.is_some() {
             is_busy = true;
             self.planned[index].has_replayed = true;
+            let versions = &self.planned[index].versions;
+            let logic = &versions[&plugin.record().shadow.as_ref().unwrap().first_version];
+            let is_same =
+                !plugin.is_stale() && plugin.live().ranges().iter().all(|range| versions[&range.version] == *logic);
             let mut pipeline = shadow.take().map_or_else(|| plugin.open_shadow(CancellationToken::new()), Ok)?;
             *shadow = match pipeline.turn(true)? {
                 Turn::Busy => Some(pipeline),
                 _ => match plugin.finish_replay(pipeline, self.random.random_range(1..4))? {
                     Replayed::Behind(pipeline) => Some(*pipeline),
-                    Replayed::Switched(_) => {
+                    Replayed::Switched(cut) => {
+                        assert!(!(is_same && cut.is_some_and(|cut| cut.below_final)), "the same logic cut final data");
                         events.push("switch");
                         None
                     }

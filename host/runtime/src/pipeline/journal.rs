@@ -81,10 +81,12 @@ impl Extent {
         })
     }
 
-    /// Every run so far, oldest first.
-    pub fn runs(&self, store: &Store, space: Space) -> Result<VecDeque<Run>> {
-        let closed = store.scan(Area::Meta, &space.key(&[RUNS])).take(self.arrivals.closed as usize);
-        closed.map(|entry| Ok(Run::decode(entry?.1)?)).chain(self.arrivals.open.map(Ok)).collect()
+    /// The runs of every step so far, or of the final ones, oldest first.
+    pub fn runs(&self, store: &Store, space: Space, final_only: bool) -> Result<VecDeque<Run>> {
+        let first_open = self.entries(store, space).take(final_only.into()).next().transpose()?;
+        let arrivals = first_open.map_or(self.arrivals, |entry| entry.arrivals);
+        let closed = store.scan(Area::Meta, &space.key(&[RUNS])).take(arrivals.closed as usize);
+        closed.map(|entry| Ok(Run::decode(entry?.1)?)).chain(arrivals.open.map(Ok)).collect()
     }
 }
 

@@ -206,6 +206,11 @@ impl Pipeline {
         Ok(if has_moved { Reading::Stale } else { Reading::Done })
     }
 
+    /// Whether its inputs were on different forks at the last turn, which then ran no step however many wait.
+    pub(crate) fn is_between_forks(&self) -> bool {
+        agreed_roots(self.feeds.iter().map(|feed| feed.status.roots())).is_none()
+    }
+
     fn is_final(&self, entry: &Entry) -> bool {
         is_final(&self.merge, &self.feeds, entry)
     }
@@ -304,15 +309,16 @@ impl Pipeline {
         self.notices.as_ref()
     }
 
-    /// Takes steps in the order that `earlier` took them, as far as it has committed.
-    pub fn follow(&mut self, earlier: &Build, is_strict: bool) -> Result<()> {
+    /// Takes steps in the order that `earlier`, which must be flushed, took them. With `is_strict` it takes only
+    /// those that are final, since a reorg may yet reorder the rest. Says whether there is such an order to keep.
+    pub(crate) fn follow(&mut self, earlier: &Build, is_strict: bool) -> Result<bool> {
         let stored = Checkpoint::read(&self.environment.store, earlier.space)?;
         let is_alike = |stored: &Checkpoint| self.merge.is_by_arrival() && stored.merge == self.merge;
-        self.guide = match stored.filter(is_alike) {
-            Some(stored) => Guide { runs: stored.journal.runs(&self.environment.store, earlier.space)?, is_strict },
-            None => Guide::default(),
-        };
-        Ok(())
+        let runs = |stored: Checkpoint| stored.journal.runs(&self.environment.store, earlier.space, is_strict);
+        let guide = stored.filter(is_alike).map(runs).transpose()?.map(|runs| Guide { runs, is_strict });
+        let is_guided = guide.is_some();
+        self.guide = guide.unwrap_or_default();
+        Ok(is_guided)
     }
 
     /// Reads state as it is on disk.

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use bytes::Bytes;
-use weir_stream::Mark;
+use weir_stream::{Mark, Order};
 
 use super::executor::{Executor, Outcome, Output};
 use super::feed::Feed;
@@ -136,9 +136,22 @@ impl Pipeline {
         reason
     }
 
+    /// By arrival, steps prove little progress, and the progress before the first open step bounds finality.
+    /// Without this, a replay would end less final than the run that it replaces, which heard each heartbeat.
+    fn pass_final_marks(&mut self) {
+        let mut clocks = self.feeds.iter().enumerate().filter(|(input, _)| self.merge.is_clock(*input));
+        if clocks.all(|(_, feed)| feed.place().position >= feed.status.finality.position) {
+            let marks = self.feeds.iter().map(|feed| &feed.status.finality.mark).enumerate();
+            self.output.advance(&self.merge.least(marks).unwrap_or_default());
+        }
+    }
+
     /// Makes a step that passed part of the pipeline.
     fn keep(&mut self, planned: &Planned, output: Output) -> Result<()> {
         let Planned { key, step, .. } = planned;
+        if self.merge.order() == Order::Arrival {
+            self.pass_final_marks();
+        }
         let status = self.output.status();
         let entry = Entry {
             key: *key,
