@@ -33,5 +33,9 @@ lint:
 format:
 	for workspace in $(WORKSPACES); do cargo fmt --manifest-path $$workspace/Cargo.toml --all; done
 
-# Each part adds its programs to `services`, its checks to `lint` and its benchmark to `bench`.
+# BENCH picks parts and sizes, as in `make bench BENCH="peers --peers weir,ponder --blocks 200"`.
+bench: release plugins services
+	$(CARGO_TARGET_DIR)/release/bench $(BENCH)
+
+# Each part adds its programs to `services` and its checks to `lint`.
 include $(wildcard make/*.mk)

@@ -1,13 +1,12 @@
-# A Firehose client and a producer that others wrote, and the benchmark of the Firehose path.
+# A Firehose client and a producer that others wrote.
 FIREHOSE_PEERS := tests/firehose-peers
 FIREHOSE_STUBS := $(WEIR_TOOLS)/substreams-firehose-1.0.1
 FIREHOSE_TRACER := $(WEIR_TOOLS)/traced-chain
 
-.PHONY: firehose-services firehose-lint firehose-bench
+.PHONY: firehose-services firehose-lint
 
 services: firehose-services
 lint: firehose-lint
-bench: firehose-bench
 
 firehose-services: $(FIREHOSE_STUBS)/firehose-python
 	CARGO_BUILD_BUILD_DIR=$(FIREHOSE_TRACER) cargo build --locked --target-dir $(FIREHOSE_TRACER) \
@@ -27,6 +26,3 @@ firehose-lint: $(FIREHOSE_STUBS)/firehose-python
 	cargo fmt --manifest-path $(FIREHOSE_PEERS)/tracer/Cargo.toml --check
 	$(FIREHOSE_STUBS)/bin/ruff check --no-cache --line-length 120 $(FIREHOSE_PEERS)
 	$(FIREHOSE_STUBS)/bin/ruff format --no-cache --line-length 120 --check $(FIREHOSE_PEERS)
-
-firehose-bench: release
-	$(CARGO_TARGET_DIR)/release/bench-firehose

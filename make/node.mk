@@ -1,8 +1,6 @@
-# The demo, the long simulation, and the benchmarks of plugins and of pushed events.
+# The demo and the long simulation.
 
-.PHONY: simulate bench-plugins bench-push
-
-bench: bench-plugins bench-push
+.PHONY: simulate
 
 # A chain that forks every few blocks. It starts afresh each time, so that the forks are seen live.
 demo: plugins
@@ -13,6 +11,3 @@ demo: plugins
 
 simulate:
 	WEIR_SEEDS=$(or $(SEEDS),0..20000) cargo test --workspace --test simulation -- --nocapture
-
-bench-plugins bench-push: release plugins
-	$(CARGO_TARGET_DIR)/release/$@

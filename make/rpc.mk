@@ -6,13 +6,9 @@ UNISWAP_HOME := $(WEIR_TOOLS)/uniswap-v2-$(UNISWAP_VERSION)
 ANVIL_HOME := $(WEIR_TOOLS)/anvil-$(ANVIL_VERSION)
 GRPCURL_HOME := $(WEIR_TOOLS)/grpcurl-$(GRPCURL_VERSION)
 
-.PHONY: rpc-services rpc-bench
+.PHONY: rpc-services
 
 services: rpc-services
-bench: rpc-bench
-
-rpc-bench: release
-	$(CARGO_TARGET_DIR)/release/bench-rpc
 
 rpc-services: $(ANVIL_HOME)/anvil $(GRPCURL_HOME)/bin/grpcurl $(UNISWAP_HOME)/uniswap-v2-contracts
 	@mkdir -p $(WEIR_TOOLS)/bin

@@ -1,15 +1,14 @@
-# The linters of the TypeScript and Python libraries, and the benchmark of the three languages.
+# The linters of the TypeScript and Python libraries.
 
 SCRIPT_NPM := @biomejs/biome@2.6.12 @types/node@20.9.5 typescript@7.1.2
 SCRIPT_PYPI := mypy==2.4.1 ruff==0.17.5
 SCRIPT_TOOLCHAINS := plugin-sdk/typescript/package.json plugin-sdk/python/requirements.txt
 SCRIPT_TOOLS := $(WEIR_TOOLS)/script-linters-$(firstword $(shell (echo $(SCRIPT_NPM) $(SCRIPT_PYPI); cat $(SCRIPT_TOOLCHAINS)) | cksum))
 
-.PHONY: lint-scripts format-scripts bench-languages
+.PHONY: lint-scripts format-scripts
 
 lint: lint-scripts
 format: format-scripts
-bench: bench-languages
 
 $(SCRIPT_TOOLS)/installed:
 	mkdir -p $(@D)
@@ -36,6 +35,3 @@ lint-scripts: $(SCRIPT_TOOLS)/installed
 format-scripts: $(SCRIPT_TOOLS)/installed
 	cd plugin-sdk && $(SCRIPT_TOOLS)/node_modules/.bin/biome check --write
 	$(SCRIPT_TOOLS)/venv/bin/ruff format --no-cache plugin-sdk
-
-bench-languages: release plugins
-	$(CARGO_TARGET_DIR)/release/bench-languages

@@ -1,14 +1,13 @@
-# The servers and readers that the sinks are tested against, and the benchmark beside other indexers.
+# The servers and readers that the sinks are tested against.
 
 SINK_TOOLS := $(WEIR_TOOLS)/mongodb-8.3.7/bin/mongod $(WEIR_TOOLS)/seaweedfs-4.18/bin/weed
 PARQUET_READERS := $(WEIR_TOOLS)/duckdb-2.0.1-pyarrow-27.0.0
 # The system's server if there is one, since under root it runs as a user who cannot enter the home folder.
 POSTGRES_BIN ?= $(or $(lastword $(wildcard /usr/lib/postgresql/*/bin/initdb)),$(WEIR_TOOLS)/postgresql-18.6/bin/initdb)
 
-.PHONY: sink-services bench-peers
+.PHONY: sink-services
 
 services: sink-services
-bench: bench-peers
 
 sink-services: $(SINK_TOOLS) $(POSTGRES_BIN) $(PARQUET_READERS)/installed
 	mkdir -p $(WEIR_TOOLS)/bin
@@ -25,7 +24,3 @@ $(PARQUET_READERS)/installed:
 	printf '#!/bin/sh\nexec "%s/bin/python" "$$@"\n' $(@D) > $(@D)/parquet-python
 	chmod +x $(@D)/parquet-python
 	touch $@
-
-# PEERS_FLAGS picks peers and sizes, as in `make bench-peers PEERS_FLAGS="--peers envio,cryo --blocks 200"`.
-bench-peers: release plugins sink-services
-	$(CARGO_TARGET_DIR)/release/bench-peers $(PEERS_FLAGS)

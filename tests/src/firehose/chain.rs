@@ -99,13 +99,22 @@ impl Branch {
 
 /// The 17 public mainnet blocks with traces, over and over, as a final chain from block 0.
 pub fn mainnet_blocks(count: u64) -> impl Iterator<Item = Block> {
+    mainnet_blocks_with(count, |_| ())
+}
+
+/// As [`mainnet_blocks`]. `change` gets each with its receipts as they were recorded.
+pub fn mainnet_blocks_with(count: u64, mut change: impl FnMut(&mut model::Block)) -> impl Iterator<Item = Block> {
     let files = files_ending(&crate::shared("data/firehose/one-blocks").expect("the public blocks"), ".zst");
     let decode = |block: Block| model::Block::decode_from_slice(&block.payload.value).expect("a block");
     let mut models: Vec<_> = files.iter().flat_map(|file| read_dbin(file)).map(decode).collect();
     (0..count).map(move |number| {
         let (place, model) = (MAIN.model(number), &mut models[number as usize % files.len()]);
         (model.number, model.hash, model.header) = (number, place.hash, place.header);
-        Block::ethereum(model.encode_to_bytes(), Some(number)).expect("a block")
+        let receipts: Vec<_> = model.transaction_traces.iter().map(|it| it.receipt.clone()).collect();
+        change(model);
+        let block = Block::ethereum(model.encode_to_bytes(), Some(number)).expect("a block");
+        model.transaction_traces.iter_mut().zip(receipts).for_each(|(it, receipt)| it.receipt = receipt);
+        block
     })
 }
 

@@ -12,6 +12,9 @@ use anyhow::{Context, Result, ensure};
 use weir_client::{EventKind, SubscribeRequest};
 use weir_tests::{Node, RUNTIME, client, plugin};
 
+use crate::goals::{Goal::AtMost, Goals};
+use crate::measure::{millis, percentile};
+
 const EVENT: &str =
     "{\"type\":\"PostLiked\",\"user\":\"0x00000000000000000000000000000000000000aa\",\"post\":12345678}\n";
 const SAMPLES: usize = 2000;
@@ -22,10 +25,11 @@ async fn post(http: &reqwest::Client, url: &str, body: bytes::Bytes) -> Result<(
     Ok(())
 }
 
-fn percentiles(what: &str, mut times: Vec<Duration>) {
-    times.sort();
-    let at = |percent: usize| times[times.len() * percent / 100].as_secs_f64() * 1e3;
-    println!("| {what} | {:.2} | {:.2} |", at(50), at(99));
+/// Returns the p99.
+fn percentiles(what: &str, times: Vec<Duration>) -> f64 {
+    let [median, p99] = [50, 99].map(|percent| percentile(times.iter().copied().map(millis), percent));
+    println!("| {what} | {median:.2} | {p99:.2} |");
+    p99
 }
 
 fn bare_syncs(node: &Node) -> Result<Vec<Duration>> {
@@ -88,7 +92,7 @@ async fn throughput(node: &Node, http: &reqwest::Client, clients: usize, events:
     Ok(())
 }
 
-fn main() -> Result<()> {
+pub fn run(goals: &mut Goals) -> Result<()> {
     let node = Node::start();
     node.ok(&["source", "add", "chain", "demo:interval=0", "--to", "1"]);
     node.ok(&["source", "add", "actions", "push"]);
@@ -96,11 +100,13 @@ fn main() -> Result<()> {
     let http = reqwest::Client::builder().no_proxy().build()?;
 
     println!("| Latency, ms | Median | p99 |\n|---|--:|--:|");
-    percentiles("Bare `fdatasync`", bare_syncs(&node)?);
+    let sync = percentiles("Bare `fdatasync`", bare_syncs(&node)?);
     let [round_trips, replies, rows] = RUNTIME.block_on(latencies(&node, &http))?;
-    percentiles("gRPC round trip", round_trips);
+    let round_trip = percentiles("gRPC round trip", round_trips);
     percentiles("Push to its reply", replies);
-    percentiles("Push to a gRPC client, through a plugin", rows);
+    let job = "Push to a gRPC client, through a plugin";
+    let ratio = percentiles(job, rows) / (2.0 * sync + round_trip);
+    goals.record(job, "two bare syncs and a gRPC round trip", AtMost(3.0, "× at p99"), ratio);
 
     println!("\n| Clients | Events a request | Requests a second | Events a second |\n|--:|--:|--:|--:|");
     for (clients, events) in [(1, 1), (64, 1), (8, 1000)] {

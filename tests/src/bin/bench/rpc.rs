@@ -6,7 +6,6 @@
 //! **Ingest.** `replay-rpc`, in a process of its own, serves recorded mainnet blocks. The source runs in this one,
 //! from an empty store until its last block is durable. CPU is this process's user and system time. Wall time
 //! includes waiting for the server, which is written in Python. The stored transfers are counted and checked.
-//! An argument sets the number of blocks.
 
 use std::time::Instant;
 
@@ -17,7 +16,7 @@ use weir_stream::Parts;
 use weir_tests::rpc::{Source, StoredLog, TRANSFER, bytes, rare_contract_calls};
 use weir_tests::{Replay, cpu_seconds};
 
-const DEFAULT_BLOCKS: u64 = 2000;
+const DEFAULT_BLOCKS: u64 = 1000;
 
 fn ingest(replay: &Replay, detail: Detail, blocks: u64, transfers: u64) -> Result<()> {
     let (from, to) = (Some(1.into()), Some(blocks));
@@ -43,8 +42,8 @@ fn ingest(replay: &Replay, detail: Detail, blocks: u64, transfers: u64) -> Resul
     Ok(())
 }
 
-fn main() -> Result<()> {
-    let blocks = std::env::args().nth(1).map_or(Ok(DEFAULT_BLOCKS), |blocks| blocks.parse())?;
+pub fn run(flags: &crate::Flags) -> Result<()> {
+    let blocks = flags.blocks.unwrap_or(DEFAULT_BLOCKS);
     let replay = Replay::start(blocks + 100).context("replay-rpc is missing")?;
     let transfers = Replay::expect(blocks).and_then(|answers| answers["transfers"].as_u64()).context("no answers")?;
     println!("Ingesting {blocks} mainnet blocks with {transfers} transfers:\n");

@@ -9,7 +9,7 @@
 //! - Files are in the page cache. A figure is the median of 5 passes, except for those that write.
 
 use std::sync::Arc;
-use std::time::Instant;
+
 use std::{fs, hint};
 
 use anyhow::{Context, Result, ensure};
@@ -28,21 +28,16 @@ use weir_stream::{Chain, EventKind, Filter, Message, Options, Parts, Store};
 use weir_tests::firehose::*;
 use weir_tests::{Node, shared};
 
+use crate::measure::{median_of, seconds};
+
 /// A debug build only checks that the benchmark works, on less data.
 const MAINNET_BLOCKS: u64 = if cfg!(debug_assertions) { 100 } else { 300 };
 const SEARCHED_BLOCKS: u64 = if cfg!(debug_assertions) { 10_000 } else { 100_000 };
 const LOGS_A_BLOCK: u32 = if cfg!(debug_assertions) { 5 } else { 50 };
 const REPEATS: usize = if cfg!(debug_assertions) { 5 } else { 200 };
 
-fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
-    let started = Instant::now();
-    work().map(|()| started.elapsed().as_secs_f64())
-}
-
-fn median(mut pass: impl FnMut() -> Result<f64>) -> Result<f64> {
-    let mut times = (0..5).map(|_| pass()).collect::<Result<Vec<_>>>()?;
-    times.sort_by(f64::total_cmp);
-    Ok(times[2])
+fn median(pass: impl FnMut() -> Result<f64>) -> Result<f64> {
+    median_of(5, pass)
 }
 
 fn rate(bytes: usize, seconds: f64) -> String {
@@ -212,7 +207,7 @@ fn rare_address() -> Result<()> {
     Ok(())
 }
 
-fn main() -> Result<()> {
+pub fn run() -> Result<()> {
     println!("| Firehose | Result | Goal |\n|---|---|---|");
     shared("data/firehose").context("the public blocks are missing")?;
     let blocks: Vec<Block> = mainnet_blocks(MAINNET_BLOCKS).collect();

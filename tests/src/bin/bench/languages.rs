@@ -3,24 +3,18 @@
 //! A node stores `replay-rpc`'s blocks, and then runs one plugin at a time. The figures are the node's own CPU time,
 //! which covers reading, filtering, running and committing. Each module is compiled beforehand. Loading it is measured
 //! on a run over the last block alone, and taken off. The languages' streams must end in the same digest, and hold
-//! as many transfers as the server says. `bench-peers` runs the TypeScript plugins into PostgreSQL, beside Envio.
+//! as many transfers as the server says. `peers` runs the TypeScript plugins into PostgreSQL, beside Envio.
 
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
+
 use weir_tests::sdk::script;
 use weir_tests::{Node, Replay, cpu_seconds, plugin};
 
 const LANGUAGES: [(&str, &str); 3] = [("Rust", "wasm"), ("TypeScript", "ts"), ("Python", "py")];
 /// So that all of the range is final.
 const PAST_THE_END: u64 = 300;
-
-#[derive(Parser)]
-struct Options {
-    #[arg(long, default_value_t = 2000)]
-    blocks: u64,
-}
 
 /// The node's CPU seconds, and the wall seconds, from loading a module until it has run blocks `first` to `last`.
 fn measure(node: &Node, module: &str, name: &str, first: u64, last: u64) -> (f64, f64) {
@@ -30,8 +24,8 @@ fn measure(node: &Node, module: &str, name: &str, first: u64, last: u64) -> (f64
     (cpu_seconds(node.pid()) - before, start.elapsed().as_secs_f64())
 }
 
-fn main() -> Result<()> {
-    let Options { blocks } = Options::parse();
+pub fn run(flags: &crate::Flags) -> Result<()> {
+    let blocks = flags.blocks.unwrap_or(500);
     let chain = Replay::start(blocks + PAST_THE_END).context("replay-rpc is missing")?;
     let transfers = Replay::expect(blocks).and_then(|expected| expected["transfers"].as_u64()).context("no answers")?;
     let node = Node::start();

@@ -3,22 +3,31 @@
 //! Each run gets a fresh PostgreSQL with its default settings, a fresh `replay-rpc` whose head is 300 blocks past
 //! the range, and an empty data folder. The peers are run by `../shared/tools/peers/compare`, and weir is measured
 //! as they are: wall time from start to exit, and the CPU time and peak memory that the kernel reports for the
-//! indexer alone. Installing and building are not timed, so weir's module is compiled beforehand.
+//! indexer alone. Installing and building are not timed. weir's compile cache starts empty, as the peers' JIT does.
 //! Every result is read back, and must equal `replay-rpc --expect`.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
+
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use weir_tests::sinks::{Postgres, Readers, Workload};
 use weir_tests::{Replay, checkout, json_lines, plugin, shared, succeed, tool, tools_dir, weir};
 
+use crate::Flags;
+use crate::goals::{Goal::AtLeast, Goals};
+use crate::measure::median;
+
 const PAST_THE_END: u64 = 300;
-const PEERS: [&str; 6] = ["weir", "weir-typescript", "envio", "subsquid", "ponder", "cryo"];
+const SIZES: [u64; 2] = [1000, 5000];
+pub const ALL: [&str; 6] = ["weir", "weir-typescript", "envio", "subsquid", "ponder", "cryo"];
+/// Those that the goals need. The rest are slow.
+pub const USUAL: [&str; 3] = ["weir", "envio", "cryo"];
+const FIGURES: [&str; 4] = ["cpu_s", "wall_s", "peak_rss_mb", "pg_cpu_s"];
 
 /// Runs its arguments, and prints what they cost.
 const MEASURE: &str = "
@@ -27,16 +36,6 @@ start = time.monotonic()
 subprocess.run(sys.argv[1:], check=True)
 wall, usage = time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
 print(json.dumps({'wall_s': wall, 'cpu_s': usage.ru_utime + usage.ru_stime, 'peak_rss_mb': usage.ru_maxrss // 1024}))";
-
-#[derive(Parser)]
-struct Flags {
-    /// Which indexers to run
-    #[arg(long, value_delimiter = ',', value_parser = PEERS, default_values = PEERS)]
-    peers: Vec<String>,
-    /// How many blocks. Each size gets its own table
-    #[arg(long, value_delimiter = ',', default_value = "1000")]
-    blocks: Vec<u64>,
-}
 
 /// The CPU seconds of a server and of its children, living and ended.
 fn server_cpu_seconds(pid: u32) -> Result<f64> {
@@ -60,8 +59,6 @@ fn measure(command: &Command) -> Result<Value> {
 
 fn run_weir(module: &str, workload: Workload, blocks: u64, expected: &Value) -> Result<Value> {
     let folder = TempDir::new()?;
-    let compile = ["run", module, "--source", "demo:interval=0", "--to", "1", "--sink", "null"];
-    succeed(weir(&folder.path().join("warm")).args(compile));
     let server = Postgres::start().context("no PostgreSQL")?;
     let replay = Replay::start(blocks + PAST_THE_END).context("no replay-rpc")?;
     let sink = match workload {
@@ -70,6 +67,7 @@ fn run_weir(module: &str, workload: Workload, blocks: u64, expected: &Value) -> 
     };
     let mut command = weir(&folder.path().join("data"));
     command.args(["run", module, "--source", &replay.spec(), "--from", "1", "--to", &blocks.to_string()]);
+    command.env("WEIR_CACHE_DIR", folder.path().join("cache"));
     let before = server_cpu_seconds(server.pid())?;
     let mut result = measure(command.args(["--sink", &sink]))?;
     result["pg_cpu_s"] = json!(server_cpu_seconds(server.pid())? - before);
@@ -91,7 +89,7 @@ fn run_peer(peer: &str, workload: Workload, blocks: u64) -> Result<Value> {
 }
 
 /// `None` if the peer does not do that work.
-fn run(peer: &str, workload: Workload, blocks: u64, expected: &Value) -> Result<Option<Value>> {
+fn run_once(peer: &str, workload: Workload, blocks: u64, expected: &Value) -> Result<Option<Value>> {
     Ok(Some(match (peer, workload) {
         ("weir", _) => run_weir(&plugin(workload.plugin()), workload, blocks, expected)?,
         ("cryo", Workload::Parquet) => run_peer(peer, workload, blocks)?,
@@ -105,30 +103,42 @@ fn run(peer: &str, workload: Workload, blocks: u64, expected: &Value) -> Result<
     }))
 }
 
-fn main() -> Result<()> {
-    let flags = Flags::parse();
-    let mut are_all_right = true;
-    for &blocks in &flags.blocks {
+/// The medians of [`FIGURES`].
+fn figures(peer: &str, workload: Workload, blocks: u64, passes: u32, expected: &Value) -> Result<Option<[f64; 4]>> {
+    let results = (0..passes).map(|_| run_once(peer, workload, blocks, expected));
+    let Some(results) = results.collect::<Result<Option<Vec<_>>>>()? else { return Ok(None) };
+    ensure!(results.iter().all(|result| result["correct"] == true), "{peer} failed, or gave wrong {}", workload.name());
+    Ok(Some(FIGURES.map(|name| median(results.iter().filter_map(|result| result[name].as_f64())))))
+}
+
+pub fn run(flags: &Flags, goals: &mut Goals) -> Result<()> {
+    println!("| Blocks | Workload | Indexer | CPU s | Wall s | Peak MB | PostgreSQL's CPU s |");
+    println!("|--:|---|---|--:|--:|--:|--:|");
+    for blocks in flags.blocks.map_or(SIZES.into(), |blocks| vec![blocks]) {
         let expected = Replay::expect(blocks).context("no replay-rpc")?;
-        println!("\n{blocks} blocks, with {} transfers and {} balances:\n", expected["transfers"], expected["pairs"]);
-        println!("| Workload | Indexer | CPU s | Wall s | Peak MB | PostgreSQL's CPU s | Result |");
-        println!("|---|---|--:|--:|--:|--:|---|");
+        // A long run evens out its own noise.
+        let passes = if blocks > SIZES[0] { 1 } else { flags.passes };
         for workload in Workload::ALL {
+            let (name, mut found) = (workload.name(), HashMap::new());
             for peer in &flags.peers {
-                let Some(result) = run(peer, workload, blocks, &expected)? else { continue };
-                let figure = |name: &str, digits: usize| {
-                    let figure = result[name].as_f64().filter(|_| name != "pg_cpu_s" || workload != Workload::Parquet);
-                    figure.map(|figure| format!("{figure:.digits$}")).unwrap_or_default()
-                };
-                let figures =
-                    [figure("cpu_s", 2), figure("wall_s", 2), figure("peak_rss_mb", 0), figure("pg_cpu_s", 2)];
-                let is_right = result["correct"] == true;
-                are_all_right &= is_right;
-                let verdict = if is_right { "right" } else { "WRONG OR FAILED" };
-                println!("| {} | {peer} | {} | {verdict} |", workload.name(), figures.join(" | "));
+                let Some(figures) = figures(peer, workload, blocks, passes, &expected)? else { continue };
+                let [cpu, wall, memory, database] = figures;
+                println!("| {blocks} | {name} | {peer} | {cpu:.2} | {wall:.2} | {memory:.0} | {database:.2} |");
+                found.insert(peer.as_str(), figures);
+            }
+            let (job, peer, wanted): (_, _, &[_]) = match workload {
+                Workload::Parquet => ("RPC to Parquet, all logs".into(), "cryo", &[AtLeast(2.0, "× less CPU")]),
+                _ => (
+                    format!("RPC to PostgreSQL, {name}"),
+                    "Envio",
+                    &[AtLeast(10.0, "× less CPU"), AtLeast(4.0, "× less wall time"), AtLeast(4.0, "× less memory")],
+                ),
+            };
+            let Some((own, other)) = found.get("weir").zip(found.get(&*peer.to_lowercase())) else { continue };
+            for (index, goal) in wanted.iter().enumerate() {
+                goals.record(&format!("{job}, {blocks} blocks"), peer, *goal, other[index] / own[index]);
             }
         }
     }
-    ensure!(are_all_right, "not every result was right");
     Ok(())
 }
