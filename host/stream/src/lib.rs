@@ -8,6 +8,7 @@
 
 mod activity;
 mod backup;
+mod bulk;
 mod chunk;
 mod cursor;
 pub mod disk;

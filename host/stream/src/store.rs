@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use bytes::Bytes;
+use fjall::config::{CompressionPolicy, PartitioningPolicy};
 use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, Readable, Snapshot};
 use parking_lot::{Mutex, RwLock};
 
@@ -30,9 +31,11 @@ pub enum Area {
     Blob,
     /// Chunks of messages.
     Log,
+    /// Large values that are soon deleted: the changes to state that wait to be merged into it.
+    Changes,
 }
 
-pub(crate) const AREAS: [Area; 4] = [Area::Meta, Area::State, Area::Blob, Area::Log];
+pub(crate) const AREAS: [Area; 5] = [Area::Meta, Area::State, Area::Blob, Area::Log, Area::Changes];
 
 impl Area {
     fn open(self, db: &Database) -> fjall::Result<Keyspace> {
@@ -43,7 +46,14 @@ impl Area {
         };
         match self {
             Self::Meta => db.keyspace("meta", || options(4)),
-            Self::State => db.keyspace("state", || options(16)),
+            // A whole table's filter or index would not fit the cache, and be read again for each key.
+            Self::State => db.keyspace("state", || {
+                options(16)
+                    .filter_block_partitioning_policy(PartitioningPolicy::all(true))
+                    .index_block_partitioning_policy(PartitioningPolicy::all(true))
+                    .data_block_compression_policy(CompressionPolicy::disabled())
+            }),
+            Self::Changes => db.keyspace("changes", || separated(CompressionType::None).max_memtable_size(4 << 20)),
             Self::Blob => db.keyspace("blob", || separated(CompressionType::Lz4)),
             Self::Log => db.keyspace("log", || separated(CompressionType::None)),
         }
@@ -116,6 +126,7 @@ impl Store {
             let status = Status::decode(&value, |key| store.get(Area::Meta, key))?;
             store.0.streams.write().insert(name.clone(), crate::stream::Shared::new(name, status));
         }
+        store.drop_uncommitted()?;
         Ok(store)
     }
 

@@ -152,6 +152,11 @@ impl Stream {
         read(Reader { stream: self, status: &status })
     }
 
+    /// Whether a commit has made it, so that the store finds it again when it is opened.
+    pub(crate) fn is_listed(&self) -> bool {
+        self.store.0.streams.read().get(self.name()).is_some_and(|known| Arc::ptr_eq(known, &self.shared))
+    }
+
     pub(crate) fn publish(&self, status: Status) {
         let streams = &self.store.0.streams;
         if status.removed {

@@ -5,18 +5,22 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use fjall::{AbstractTree, PersistMode};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use crate::store::garbage_key;
 use crate::{Area, Error, Result, Space, Status, Store, Stream};
 
 /// fjall panics on longer keys, and on empty ones.
 const MAX_KEY_BYTES: usize = u16::MAX as usize;
+/// Writing ahead of a commit makes new files, which pays from this size on.
+const LEAST_AHEAD_BYTES: usize = 2 << 20;
 
 #[derive(Default)]
 pub(crate) struct Syncer {
     written: AtomicU64,
     synced: Mutex<u64>,
+    /// Shared by the commits that are written and not yet synced.
+    pub committing: RwLock<()>,
     pub failure: OnceLock<String>,
     /// For tests: how many more commits succeed.
     pub commits_left: Mutex<Option<u64>>,
@@ -58,16 +62,23 @@ pub(crate) struct Publication {
 pub struct Txn {
     store: Store,
     changes: Vec<(Area, Bytes, Option<Bytes>)>,
+    /// Values that nothing reads until the commit says so. They may reach the disk before it.
+    ahead: Vec<(Area, Bytes, Bytes)>,
     pub(crate) publications: Vec<Publication>,
 }
 
 impl Txn {
     pub(crate) fn new(store: Store) -> Self {
-        Self { store, changes: Vec::new(), publications: Vec::new() }
+        Self { store, changes: Vec::new(), ahead: Vec::new(), publications: Vec::new() }
     }
 
     pub fn put(&mut self, area: Area, key: impl Into<Bytes>, value: impl Into<Bytes>) {
         self.changes.push((area, key.into(), Some(value.into())));
+    }
+
+    /// For a key past the end of a stored stream, which no other change of this commit names.
+    pub(crate) fn put_ahead(&mut self, area: Area, key: Vec<u8>, value: Bytes) {
+        self.ahead.push((area, key.into(), value));
     }
 
     pub fn delete(&mut self, area: Area, key: impl Into<Bytes>) {
@@ -83,11 +94,25 @@ impl Txn {
         self.changes.is_empty()
     }
 
+    fn write_ahead(&mut self) -> Result<()> {
+        self.ahead.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
+        for values in std::mem::take(&mut self.ahead).chunk_by(|a, b| a.0 == b.0) {
+            let changes = values.iter().map(|(_, key, value)| (key.clone(), Some(value.clone())));
+            if values.iter().map(|(_, _, value)| value.len()).sum::<usize>() >= LEAST_AHEAD_BYTES {
+                self.store.ingest(values[0].0, changes)?;
+            } else {
+                self.changes.splice(..0, changes.map(|(key, value)| (values[0].0, key, value)));
+            }
+        }
+        Ok(())
+    }
+
     /// Writes and syncs, and only then tells readers. It blocks.
     pub fn commit(mut self) -> Result<()> {
         if self.is_empty() {
             return Ok(());
         }
+        self.write_ahead()?;
         let shared = &self.store.0;
         if let Some(left) = &mut *shared.syncer.commits_left.lock() {
             match left.checked_sub(1) {
@@ -120,9 +145,9 @@ impl Txn {
         exclusive.sort_by_key(|stream| stream.name());
         exclusive.dedup_by_key(|stream| stream.name().to_owned());
         let _readers_wait: Vec<_> = exclusive.iter().map(|stream| stream.shared.rewriting.write()).collect();
-        if let Err(error) = batch.commit().and_then(|()| shared.syncer.sync(&self.store)) {
-            return Err(shared.syncer.fail(error));
-        }
+        let committing = shared.syncer.committing.read();
+        batch.commit().and_then(|()| shared.syncer.sync(&self.store)).map_err(|error| shared.syncer.fail(error))?;
+        drop(committing);
         for publication in &self.publications {
             publication.stream.publish(publication.status.clone());
         }

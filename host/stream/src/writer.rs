@@ -246,11 +246,17 @@ impl Writer {
         let exclusive = self.stage_removals(txn)?;
         let status = &self.status;
         self.appended.retain(|message| message.sequence >= status.first_stored);
+        // After a cut, new messages take the keys of old ones, which must stand until the commit.
+        let is_past_the_end = status.epoch == self.stream.status().epoch && self.stream.is_listed();
+        let mut put = |area, kind, sequence, value| match status.log.numbered(kind, sequence) {
+            key if is_past_the_end => txn.put_ahead(area, key, value),
+            key => txn.put(area, key, value),
+        };
         for (last, chunk) in chunk::encode(&self.appended) {
-            txn.put(Area::Log, status.log.numbered(CHUNKS, last), chunk);
+            put(Area::Log, CHUNKS, last, chunk.into());
         }
         for message in self.appended.drain(..).filter(|message| !message.view.is_empty()) {
-            txn.put(Area::Blob, status.log.numbered(PAYLOADS, message.sequence), message.payload);
+            put(Area::Blob, PAYLOADS, message.sequence, message.payload);
         }
         for (cut, epoch) in self.cuts.drain(..).rev().zip((0..=status.epoch).rev()) {
             txn.put(Area::Meta, status.cut_key(epoch), cut.encode_to_vec());

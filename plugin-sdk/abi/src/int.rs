@@ -35,8 +35,9 @@ pub fn extend_signed<const N: usize>(bytes: &[u8]) -> Option<[u8; N]> {
     Some(wide)
 }
 
-/// Adds two two's complement integers. `None` if either, or the sum, is too long for a `bigint`.
-pub fn add_signed(left: &[u8], right: &[u8]) -> Option<Vec<u8>> {
+/// Adds two two's complement integers, and passes the sum to `take`. `None` if any is too long for a `bigint`.
+#[inline]
+pub fn add_signed<T>(left: &[u8], right: &[u8], take: impl FnOnce(&[u8]) -> T) -> Option<T> {
     if left.len().max(right.len()) > MAX_BIGINT_BYTES {
         return None;
     }
@@ -53,7 +54,7 @@ pub fn add_signed(left: &[u8], right: &[u8]) -> Option<Vec<u8>> {
         *word = total.to_be_bytes();
     }
     let sum = trim_signed(&sum[start..]);
-    (sum.len() <= MAX_BIGINT_BYTES).then(|| sum.to_vec())
+    (sum.len() <= MAX_BIGINT_BYTES).then(|| take(sum))
 }
 
 #[cfg(test)]
@@ -67,7 +68,7 @@ mod tests {
         let short = |value: i128| trim_signed(&value.to_be_bytes()).to_vec();
         for &a in &values {
             for &b in &values {
-                assert_eq!(add_signed(&short(a), &short(b)), Some(short(a + b)), "{a} + {b}");
+                assert_eq!(add_signed(&short(a), &short(b), <[u8]>::to_vec), Some(short(a + b)), "{a} + {b}");
             }
         }
     }
@@ -76,7 +77,7 @@ mod tests {
     fn a_sum_past_the_limit_is_refused() {
         let mut max = [0xff; MAX_BIGINT_BYTES];
         max[0] = 0x7f;
-        assert_eq!(add_signed(&max, &[]), Some(max.to_vec()));
-        assert_eq!(add_signed(&max, &[1]), None);
+        assert_eq!(add_signed(&max, &[], <[u8]>::to_vec), Some(max.to_vec()));
+        assert_eq!(add_signed(&max, &[1], <[u8]>::to_vec), None);
     }
 }

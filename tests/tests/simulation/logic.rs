@@ -105,11 +105,11 @@ impl Logic {
 
 impl Map for State {
     fn get(&mut self, key: &[u8]) -> Option<Vec<u8>> {
-        State::get(self, key).unwrap()
+        State::get(self, key).unwrap().map(|value| value.to_vec())
     }
 
     fn set(&mut self, key: &[u8], value: Option<Vec<u8>>) {
-        State::set(self, key, value).unwrap();
+        State::set(self, key, value.as_deref()).unwrap();
     }
 
     fn scan(&mut self, prefix: &[u8]) -> Vec<(Vec<u8>, Vec<u8>)> {

@@ -125,7 +125,7 @@ impl Pipeline {
     /// Moves all work so far into `txn`, which must then be committed.
     pub(crate) fn stage(&mut self, txn: &mut Txn) -> Result<()> {
         self.committer.wait()?;
-        self.state().stage(txn);
+        self.state().stage(txn)?;
         self.journal.stage(txn);
         for writer in self.notices.iter_mut().chain([&mut self.output]) {
             writer.stage(txn)?;

@@ -131,7 +131,7 @@ impl Pipeline {
             guide: Guide::default(),
             journal: Journal::open(store.clone(), build.space, journal)?,
             call: Call {
-                state: Some(Box::new(State::new(store.clone(), build.space, environment.pace.cache_bytes))),
+                state: Some(Box::new(State::open(store.clone(), build.space, environment.pace.cache_bytes)?)),
                 stop: Some(environment.stop.clone().into()),
                 ..Call::default()
             },

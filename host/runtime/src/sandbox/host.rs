@@ -118,11 +118,11 @@ impl config::Host for Host {
 
 impl state::Host for Host {
     fn get(&mut self, key: Vec<u8>) -> Result<Option<Vec<u8>>> {
-        Ok(self.state()?.get(&key)?)
+        Ok(self.state()?.get(&key)?.map(|value| value.into_vec()))
     }
 
     fn set(&mut self, key: Vec<u8>, value: Vec<u8>) -> Result<()> {
-        Ok(self.state()?.set(&key, Some(value))?)
+        Ok(self.state()?.set(&key, Some(&value))?)
     }
 
     fn delete(&mut self, key: Vec<u8>) -> Result<()> {
@@ -130,7 +130,7 @@ impl state::Host for Host {
     }
 
     fn add(&mut self, key: Vec<u8>, delta: Vec<u8>) -> Result<Vec<u8>> {
-        Ok(self.state()?.add(&key, &delta)?)
+        Ok(self.state()?.add(&key, &delta)?.into_vec())
     }
 
     fn scan(&mut self, prefix: Vec<u8>, after: Option<Vec<u8>>, limit: u32) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {

@@ -72,7 +72,8 @@ pub(crate) fn delete(key: &[u8]) {
 }
 
 pub(crate) fn add(key: &[u8], delta: &[u8]) -> Vec<u8> {
-    let sum = weir_abi::int::add_signed(&get(key).unwrap_or_default(), delta).expect("a sum of at most 512 bits");
+    let sum = weir_abi::int::add_signed(&get(key).unwrap_or_default(), delta, <[u8]>::to_vec)
+        .expect("a sum of at most 512 bits");
     set(key, &sum);
     sum
 }
