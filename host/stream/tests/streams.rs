@@ -296,3 +296,27 @@ fn a_folder_of_another_format_is_refused_untouched() {
     assert!(matches!(Store::open(folder.path()), Err(Error::Format { .. })));
     assert_eq!(folder.path().read_dir().unwrap().count(), 1);
 }
+
+#[test]
+fn messages_written_ahead_of_a_commit_that_failed_are_never_served() {
+    let Chain { mut writer, folder } = Chain::new("seed", "10a");
+    let fill = |writer: &mut Writer, branch: char, size: usize| {
+        for number in 11..60 {
+            let body = Bytes::from(vec![branch as u8; size]);
+            writer.append(mark(&format!("{number}{branch}")), body.clone(), body).unwrap();
+        }
+        writer.commit()
+    };
+    writer.stream().store().cut_power_after(0);
+    assert!(fill(&mut writer, 'a', 100 << 10).is_err());
+    drop(writer);
+
+    // These fall into other chunks, whose keys do not replace the ones left behind.
+    let stream = Store::open(folder.path()).unwrap().stream("chain").unwrap();
+    assert_eq!(stream.status().length, 1);
+    fill(&mut stream.writer().unwrap(), 'b', 50 << 10).unwrap();
+    for sequence in 1..50 {
+        let message = stream.message(sequence, Parts::All).unwrap().unwrap();
+        assert_eq!((message.payload[0], message.view[0]), (b'b', b'b'), "message {sequence}");
+    }
+}
