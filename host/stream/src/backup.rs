@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use fjall::{PersistMode, Readable};
+use fjall::{PersistMode, Readable, Snapshot};
 
 use crate::store::{AREAS, FORMAT, STREAMS, entry};
 use crate::{Area, Error, Status, Store, StreamId};
@@ -27,11 +27,8 @@ impl Store {
         self.0.db.persist(PersistMode::SyncData).map_err(Error::from)?;
         writeln!(out, "{FORMAT}")?;
         for area in AREAS {
-            for guard in snapshot.iter(self.keyspace(area)) {
-                let (key, value) = entry(guard)?;
-                if area == Area::Blob {
-                    self.check_length(&snapshot, &key, &value)?;
-                }
+            for entry in self.entries(&snapshot, area) {
+                let (key, value) = entry?;
                 out.write_all(&[area as u8])?;
                 out.write_all(&u32::try_from(key.len())?.to_be_bytes())?;
                 out.write_all(&u32::try_from(value.len())?.to_be_bytes())?;
@@ -47,6 +44,21 @@ impl Store {
             Ok((String::from_utf8_lossy(&key[STREAMS.len()..]).into_owned(), Status::decode(&value, get)?))
         };
         snapshot.prefix(meta, STREAMS).map(stream).collect()
+    }
+
+    /// All of an area, checked.
+    pub(crate) fn entries(
+        &self,
+        snapshot: &Snapshot,
+        area: Area,
+    ) -> impl Iterator<Item = crate::Result<(Bytes, Bytes)>> {
+        snapshot.iter(self.keyspace(area)).map(move |guard| {
+            let (key, value) = entry(guard)?;
+            if area == Area::Blob {
+                self.check_length(snapshot, &key, &value)?;
+            }
+            Ok((key, value))
+        })
     }
 
     /// Makes a new data folder from a dump.

@@ -34,6 +34,13 @@ impl Store {
         self.flush(Area::Meta)
     }
 
+    /// Reads all that lies beside the chunks of messages, and so has its checksums compared. It blocks.
+    pub fn verify(&self) -> Result<()> {
+        let snapshot = self.0.db.snapshot();
+        let mut areas = AREAS.into_iter().filter(|area| *area != Area::Log);
+        areas.try_for_each(|area| self.entries(&snapshot, area).try_for_each(|entry| entry.map(drop)))
+    }
+
     /// How many journals a start would have to read.
     pub fn journal_count(&self) -> usize {
         self.0.db.journal_count()

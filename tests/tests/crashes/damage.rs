@@ -11,8 +11,9 @@ use rand::{RngExt, SeedableRng};
 use serde_json::Value;
 use tempfile::TempDir;
 use weir_stream::{Area, Error, Store};
-use weir_tests::{Node, json_lines, wait_for};
+use weir_tests::{Node, json_lines, plugin, wait_for};
 
+use crate::load::HTTP;
 use crate::{copy_folder, files, journals, setting};
 
 const AREAS: [Area; 4] = [Area::Meta, Area::State, Area::Blob, Area::Log];
@@ -158,6 +159,46 @@ fn a_node_refuses_a_journal_that_is_damaged_midway_and_leaves_it_as_it_is() {
     assert!(fs::read(journal).unwrap() == sound);
     node.restart();
     assert_eq!(node.json(&["stream", "list"]).as_array().unwrap().len(), 3);
+}
+
+#[test]
+fn a_damaged_blob_file_fails_its_readers_and_damaged_state_halts_its_plugin() {
+    let mut node = Node::start();
+    node.ok(&["source", "add", "notes", "push"]);
+    node.ok(&["plugin", "load", &plugin("test_subject"), "--param", "input=json"]);
+    let push = |node: &Node, event: String| {
+        let push = || HTTP.post(format!("http://{}/v1/streams/notes", node.http)).body(event.clone()).send().unwrap();
+        wait_for("a push", || push().error_for_status().ok());
+    };
+    push(&node, format!(r#"{{"text":"{}"}}"#, "precious ".repeat(200)));
+    wait_for("the plugin", || (node.info("subject")["head"] == 0).then_some(()));
+    node.stop();
+    Store::open(&node.data_dir()).unwrap().flush_all().unwrap();
+    // In each file of this kind that holds the text.
+    let flip_within = |kind: &str, text: &[u8]| {
+        let paths = files(&node.data_dir().join("store/keyspaces"));
+        let find = |path: &Path| fs::read(path).unwrap().windows(text.len()).position(|window| window == text);
+        let paths = paths.iter().filter(|path| path.parent().unwrap().ends_with(kind));
+        let places: Vec<_> = paths.filter_map(|path| Some((path.clone(), find(path)? as u64))).collect();
+        assert!(!places.is_empty());
+        let toggle = move || places.iter().for_each(|(path, offset)| flip(path, *offset, 0));
+        toggle();
+        toggle
+    };
+    let mend = flip_within("blobs", b"precious");
+    assert!(node.fails(&["stream", "tail", "notes", "--no-follow"]).contains("the store is damaged"));
+    assert!(node.fails(&["verify"]).contains("`notes`: the store is damaged"));
+    mend();
+
+    let _ = flip_within("tables", b"count\x01");
+    assert!(node.fails(&["verify"]).contains("`(state)`: the store is damaged"));
+    let backup = node.data_dir().with_file_name("backup");
+    assert!(node.fails(&["backup", backup.to_str().unwrap()]).contains("the store is damaged"));
+    node.restart();
+    push(&node, "{}".into());
+    let error = wait_for("the plugin to stop", || node.part("plugins", "subject")["error"].as_str().map(String::from));
+    assert!(error.contains("the store is damaged"), "{error}");
+    assert_eq!(node.info("subject")["head"], 0);
 }
 
 #[test]

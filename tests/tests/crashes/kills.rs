@@ -18,12 +18,14 @@ use crate::{files, setting, shim};
 
 const CHAIN: &str = "demo:transfers=6,holders=40";
 const SINKS: [&str; 5] = ["pg-transfers", "pg-balances", "mongo-transfers", "mongo-balances", "lake"];
-/// Moments that a timer would seldom hit: a name, the files that are changed then, and how many points to choose from.
-const POINTS: [(&str, &str, u64); 4] = [
-    ("at a sync of the journal", "*.jnl", 400),
-    ("in a flush or a compaction", "*/keyspaces/*", 60),
-    ("while the merger wrote", "*/archive*", 20),
-    ("while Parquet was written", "*/lake*", 60),
+/// Moments that a timer would seldom hit: a name, the shim's fault and path, and how many points to choose from.
+const POINTS: [(&str, &str, &str, u64); 6] = [
+    ("at a sync of the journal", "kill", "*.jnl", 400),
+    ("losing what the journal had not synced", "cut", "*.jnl", 200),
+    ("losing what the journal had not synced", "cut", "*.jnl", 50),
+    ("in a flush or a compaction", "kill", "*/keyspaces/*", 60),
+    ("while the merger wrote", "kill", "*/archive*", 20),
+    ("while Parquet was written", "kill", "*/lake*", 60),
 ];
 /// How long a node may run without reaching its point.
 const POINT_TIME: Duration = Duration::from_secs(2);
@@ -104,7 +106,7 @@ impl Shown {
 fn run_and_kill(node: &mut Node, shown: &mut Shown, random: &mut Xoshiro256PlusPlus) -> &'static str {
     let (kind, fraction) = (random.random_range(0..10), random.random::<f64>());
     let point = POINTS.get(kind);
-    let fault = point.map(|(_, path, points)| shim::fault("kill", path, (fraction * *points as f64) as u64));
+    let fault = point.map(|(_, fault, path, points)| shim::fault(fault, path, (fraction * *points as f64) as u64));
     node.launch(fault.as_ref().map_or(&[], |fault| fault));
     let is_working =
         |overview: &Value| overview["parts"].as_array().unwrap().iter().all(|part| part["state"] == "running");

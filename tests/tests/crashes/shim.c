@@ -1,6 +1,7 @@
 /* Preloaded into weir, this kills it or fails its syncs at a chosen change to files whose path fits FAULT_PATH.
  *
  *   FAULT=kill    SIGKILL at point number FAULT_AT. Each sync, rename, link and unlink has one before and one after.
+ *   FAULT=cut     SIGKILL in place of sync number FAULT_AT, losing most of what it was for, as in a power cut.
  *   FAULT=fail    EIO from sync number FAULT_AT, and from no other.
  *   FAULT=break   EIO from that sync and from every later one.
  */
@@ -14,6 +15,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
@@ -32,6 +34,21 @@ static int may_kill(const char *path, int result) {
     return result;
 }
 
+/* For a file that grows at its end, and whose writers wait for each sync. */
+static void may_cut(int file, const char *path) {
+    static ino_t known;
+    static off_t synced;
+    struct stat status;
+    off_t end = lseek(file, 0, SEEK_CUR);
+    if (fnmatch(getenv("FAULT_PATH"), path, 0) || end <= 0 || fstat(file, &status)) return;
+    if (past("cut", path) >= 0 && status.st_ino == known && end > synced) {
+        if (ftruncate(file, synced + (end - synced) / 3)) abort();
+        kill(getpid(), SIGKILL);
+    }
+    known = status.st_ino;
+    synced = end;
+}
+
 static int sync_with(int (*real)(int), int file) {
     char link[64], path[PATH_MAX] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", file);
@@ -40,6 +57,7 @@ static int sync_with(int (*real)(int), int file) {
         errno = EIO;
         return -1;
     }
+    may_cut(file, path);
     may_kill(path, 0);
     return may_kill(path, real(file));
 }

@@ -44,7 +44,7 @@ impl Node {
         blocking(move || crate::backup::write(&store, &folder)).await.context(context)
     }
 
-    /// Checks the streams with these names, or all if there is none.
+    /// Checks the streams with these names, or if there is none, all of them and the rest of the store.
     pub(super) async fn verify(&self, names: &[String]) -> Result<Value> {
         let named = names.iter().map(|name| self.store.stream(name)).collect::<Result<Vec<_>, _>>()?;
         let streams = if named.is_empty() { self.store.streams() } else { named };
@@ -60,6 +60,13 @@ impl Node {
             reports.push(
                 json!({"name": name, "checked": checked, "archived": archived, "result": result, "error": error}),
             );
+        }
+        let store = self.store.clone();
+        if names.is_empty() {
+            let error = blocking(move || Ok(store.verify())).await?.err().map(|error| error.to_string());
+            let result = if error.is_none() { "ok" } else { "failed" };
+            reports
+                .push(json!({"name": "(state)", "checked": null, "archived": null, "result": result, "error": error}));
         }
         Ok(reports.into())
     }
