@@ -8,6 +8,8 @@ use crate::{Area, Error, EventKind, Options, Parts, Result, Start, Store, Stream
 
 /// With less than this on disk, an area is not worth compacting.
 const SMALL_BYTES: u64 = 4 << 20;
+/// fjall starts a new journal at the first flush past about this size. Ingestion flushes too, but starts none.
+const JOURNAL_BYTES: u64 = 64 << 20;
 const FLUSH_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Store {
@@ -41,9 +43,10 @@ impl Store {
         areas.try_for_each(|area| self.entries(&snapshot, area).try_for_each(|entry| entry.map(drop)))
     }
 
-    /// How many journals a start would have to read.
+    /// How many journals a start would have to read. One that has outgrown its size counts as several.
     pub fn journal_count(&self) -> usize {
-        self.0.db.journal_count()
+        let by_size = self.0.db.journal_disk_space().unwrap_or(0) / JOURNAL_BYTES;
+        self.0.db.journal_count().max(by_size as usize)
     }
 
     /// Moves all that is in memory to tables, which lets fjall delete the journals that are full. It blocks.

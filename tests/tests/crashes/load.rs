@@ -104,6 +104,8 @@ impl Actions {
     pub fn event(&self, number: u64) -> String {
         let user = &self.users[number as usize % self.users.len()];
         let padding = &self.padding[Xoshiro256PlusPlus::seed_from_u64(number).random_range(0..self.padding.len())..];
+        // A large one goes past the journal, into a file of its own.
+        let padding = if number % 100 == 50 { self.padding.repeat(25) } else { padding.into() };
         format!(r#"{{"type":"PostLiked","user":{user},"n":{number},"padding":"{padding}"}}"#)
     }
 
