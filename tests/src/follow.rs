@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 use weir_client::{Client, EventKind, SubscribeRequest};
-use weir_stream::{Cursor, Cut, Digest, Message};
+use weir_stream::{Cursor, Cut, Digest, Message, StreamId};
 
 /// For the async calls of tests that are not async themselves.
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("a runtime"));
@@ -25,8 +25,8 @@ pub struct Seen {
     pub lost_connections: u64,
     /// Why it stopped following.
     pub error: Option<String>,
-    /// What each epoch and sequence has named.
-    served: HashMap<(u64, u64), Digest>,
+    /// What each stream's epoch and sequence has named.
+    served: HashMap<(StreamId, u64, u64), Digest>,
 }
 
 pub struct Follower {
@@ -79,8 +79,8 @@ impl Seen {
     fn apply(&mut self, event: weir_client::Event) {
         match event.kind {
             EventKind::Data { message, .. } => {
-                let epoch = event.cursor.parse::<Cursor>().map_or(0, |cursor| cursor.epoch);
-                if *self.served.entry((epoch, message.sequence)).or_insert(message.digest) != message.digest {
+                let Cursor { stream, epoch, .. } = event.cursor.parse().unwrap_or_default();
+                if *self.served.entry((stream, epoch, message.sequence)).or_insert(message.digest) != message.digest {
                     self.error = Some(format!("sequence {} of epoch {epoch} has named two messages", message.sequence));
                 }
                 self.messages.push(message);

@@ -1,5 +1,6 @@
 //! What the end-to-end tests and the benchmarks share: the real binary, and the services around it.
 
+pub mod cluster;
 pub mod firehose;
 mod follow;
 mod node;

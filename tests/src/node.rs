@@ -33,6 +33,7 @@ pub struct Node {
     pub grpc: String,
     pub http: String,
     args: Vec<String>,
+    variables: Vec<(&'static str, String)>,
     process: Option<Process>,
     folder: TempDir,
 }
@@ -44,10 +45,15 @@ impl Node {
 
     /// With more arguments for `serve`.
     pub fn start_with(args: &[&str]) -> Self {
+        Self::start_in(Vec::new(), args)
+    }
+
+    /// With variables too, which it keeps across restarts.
+    pub fn start_in(variables: Vec<(&'static str, String)>, args: &[&str]) -> Self {
         let address = || format!("127.0.0.1:{}", free_port());
         let args = args.iter().map(|arg| arg.to_string()).collect();
         let folder = TempDir::new().expect("a temporary folder");
-        let mut node = Self { grpc: address(), http: address(), args, process: None, folder };
+        let mut node = Self { grpc: address(), http: address(), args, variables, process: None, folder };
         node.restart();
         node
     }
@@ -67,6 +73,7 @@ impl Node {
         let log =
             fs::File::options().create(true).append(true).open(self.folder.path().join("log")).expect("a log file");
         let mut command = self.command(&["serve", "--grpc", &self.grpc, "--http", &self.http]);
+        command.envs(self.variables.iter().cloned());
         self.process = Some(Process::spawn(
             command.args(&self.args).envs(variables.iter().cloned()).stdout(Stdio::null()).stderr(log),
         ));

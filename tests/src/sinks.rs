@@ -1,6 +1,7 @@
 //! Real servers for the sinks to write to. Each listens on loopback, and ends when dropped.
 
 mod mongo;
+mod nats;
 mod postgres;
 mod proxy;
 mod receiver;
@@ -12,6 +13,7 @@ use std::path::Path;
 use std::process::Command;
 
 pub use mongo::Mongo;
+pub use nats::Nats;
 pub use postgres::Postgres;
 pub use proxy::{Proxy, Verdict};
 pub use receiver::{Receiver, Reply, Request};

@@ -103,6 +103,7 @@ pub async fn of_source(config: SourceConfig) -> Result<Fixture> {
         config,
         store,
         space: Space::random(),
+        archives: None,
         activity: activity.clone(),
         cancel: cancel.clone(),
     };

@@ -45,6 +45,20 @@ pub fn local_path(place: &str) -> Option<PathBuf> {
     }
 }
 
+/// Refuses a place whose key is written out, for one that is about to be sent to other processes.
+pub fn check_has_no_secret(place: &str) -> Result<()> {
+    let query = place.split_once('?').map_or("", |(_, query)| query);
+    for (option, value) in url::form_urlencoded::parse(query.as_bytes()) {
+        let is_secret = ["secret", "token", "customer_key"].iter().any(|word| option.contains(word));
+        ensure!(
+            !is_secret || value.starts_with("${"),
+            "the archive's URL has its `{option}` written out, which jobs would carry to workers\n\
+             help: write it as ${{VAR}} or use the AWS_* variables, and set those for the node and the workers"
+        );
+    }
+    Ok(())
+}
+
 fn open_with(place: &str, create: bool) -> Result<Arc<dyn ObjectStore>> {
     const HELP: &str = "help: give a folder, or s3://BUCKET/PREFIX";
     let expanded = secret::expand(place)?;

@@ -61,6 +61,12 @@ pub enum Error {
     Protocol(String),
 }
 
+impl Error {
+    fn is_no_stream(&self) -> bool {
+        matches!(self, Self::Refused(status) if status.code() == Code::NotFound)
+    }
+}
+
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
         match status.code() {
@@ -126,17 +132,22 @@ impl Client {
         Some(Self { authorization: Some(value), ..self })
     }
 
+    pub fn replicas(&self) -> usize {
+        self.replicas.len()
+    }
+
     /// Asks each replica in turn until one answers.
     pub async fn info(&self, stream: &str) -> Result<StreamInfo, Error> {
-        let mut replica = 0;
-        loop {
+        let mut misses = Vec::new();
+        for replica in 0..self.replicas.len() {
             let (mut service, request) = self.call(replica, InfoRequest { stream: stream.into() });
-            replica += 1;
             match within(CONNECT_TIMEOUT, service.info(request)).await {
-                Err(Error::Unreachable(_)) if replica < self.replicas.len() => {}
+                Err(error) if matches!(error, Error::Unreachable(_)) || error.is_no_stream() => misses.push(error),
                 answer => return Ok(answer?.into_inner()),
             }
         }
+        // One that is down may be the one that has the stream.
+        Err(misses.into_iter().min_by_key(Error::is_no_stream).unwrap_or(Error::Address(String::new())))
     }
 
     pub fn subscribe(&self, request: SubscribeRequest) -> Reader {
@@ -146,6 +157,7 @@ impl Client {
             request,
             connection: None,
             replica: 0,
+            lacking: 0,
             backoff: Duration::ZERO,
             on_retry: None,
         }
@@ -190,6 +202,8 @@ pub struct Reader {
     order: OrderCheck,
     connection: Option<Streaming<SubscribeResponse>>,
     replica: usize,
+    /// How many replicas in a row have had no such stream.
+    lacking: usize,
     backoff: Duration,
     on_retry: Option<OnRetry>,
 }
@@ -213,7 +227,12 @@ impl Reader {
 
     /// As [`Reader::next`], but a lost connection is an error. The next call makes a new one.
     pub async fn next_or_lost(&mut self) -> Result<Option<Batch>, Error> {
-        let result = self.receive().await;
+        let mut result = self.receive().await;
+        self.lacking = if result.as_ref().is_err_and(Error::is_no_stream) { self.lacking + 1 } else { 0 };
+        // A replica that has just started with an empty disk does not have the stream yet.
+        if (1..self.client.replicas.len()).contains(&self.lacking) {
+            result = result.map_err(|error| Error::Unreachable(error.to_string()));
+        }
         match result {
             Ok(_) => self.backoff = Duration::ZERO,
             Err(_) => {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use prost::Message as _;
 use weir_chain::follow::OnForked;
-use weir_stream::{Area, Digest, Mark, Message, Store, Stream};
+use weir_stream::{Area, Digest, Mark, Message, Parts, Store, Stream, Txn, Writer};
 
 /// A forked block is kept until the final block is this far past it.
 const KEPT_BLOCKS: u64 = 50_000;
@@ -38,6 +38,17 @@ pub fn keeper(stream: &str) -> OnForked {
         }
         Ok(())
     })
+}
+
+/// [`Writer::cut`], for a writer with no fork tree. The blocks that it removes are kept by `txn`.
+pub fn cut(writer: &mut Writer, sequence: u64, kept: &Mark, txn: &mut Txn) -> Result<()> {
+    let (status, keep) = (writer.status(), keeper(writer.stream().name()));
+    if crate::block::has_whole_blocks(&status.schema) {
+        for forked in sequence.max(status.finality.position)..status.length {
+            keep(&writer.message(forked, Parts::All)?, txn)?;
+        }
+    }
+    Ok(writer.cut(sequence, kept)?)
 }
 
 /// The message has no sequence or digest, as it is not part of the stream.

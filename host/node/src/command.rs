@@ -187,8 +187,20 @@ pub struct LoadOptions {
     /// The first block to read
     #[arg(long, value_name = "BLOCK")]
     pub from: Option<u64>,
+    /// Have `weir worker`s run it over the archive, through the queue at this nats:// URL. '' takes the queue away
+    #[arg(long, value_name = "URL")]
+    pub queue: Option<String>,
     #[command(flatten)]
     pub settings: SettingsOptions,
+}
+
+impl LoadOptions {
+    /// `base`, with these options laid over it.
+    pub fn over(&self, base: weir_runtime::Settings) -> weir_runtime::Settings {
+        let mut settings = self.settings.over(base);
+        settings.queue = self.queue.clone().or(settings.queue).filter(|queue| !queue.is_empty());
+        settings
+    }
 }
 
 #[derive(Debug, Clone, Default, clap::Args, Serialize, Deserialize)]

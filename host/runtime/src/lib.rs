@@ -20,7 +20,7 @@ mod state;
 pub use driver::{Handle, Probation, Swapped};
 pub use logs::{Level, LogLine, Logs};
 pub use manifest::{Input, InputKind, Manifest};
-pub use pipeline::{Halt, Pace, Pipeline, Range, Turn};
+pub use pipeline::{Assignment, Crew, Crews, Halt, Offer, Pace, Pipeline, Range, RemoteSteps, StatelessRun, Turn};
 pub use plugin::{Callers, Environment, Loaded, Plugin, Replayed, Wiring, module_digest};
 pub use program::{Call, Caller, Fault, Guest, Invalidation, Item, Limits, Loader, Program, Settings, Step, Voided};
 pub use record::{Build, Record, Version};

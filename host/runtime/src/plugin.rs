@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use weir_stream::{Chain, Cut, Digest, Order, Schema, Space, Store, Stream, Txn, check_name};
 
 use crate::pipeline::{notices_schema, output_schema};
-use crate::{Build, Caller, Loader, Logs, Pace, Pipeline, Program, Record, Settings, Turn, Version};
+use crate::{Build, Caller, Crews, Loader, Logs, Pace, Pipeline, Program, Record, Settings, Turn, Version};
 
 /// Gives what runs `eth-call` for a plugin with these inputs.
 pub type Callers = dyn Fn(&[String]) -> Result<Arc<dyn Caller>> + Send + Sync;
@@ -20,6 +20,7 @@ pub struct Environment {
     pub loader: Arc<dyn Loader>,
     pub chains: Vec<Arc<dyn Chain>>,
     pub callers: Option<Arc<Callers>>,
+    pub crews: Option<Arc<Crews>>,
     pub logs: Logs,
     pub pace: Pace,
     /// Interrupts a running step, which then leaves nothing behind.
@@ -33,6 +34,7 @@ impl Environment {
             loader,
             chains,
             callers: None,
+            crews: None,
             logs: Logs::default(),
             pace: Pace::default(),
             stop: CancellationToken::new(),

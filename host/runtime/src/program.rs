@@ -17,6 +17,9 @@ pub struct Settings {
     pub params: BTreeMap<String, String>,
     pub allow_eth_call: bool,
     pub limits: Limits,
+    /// The URL of the queue whose workers run its history, with `${VAR}` unexpanded.
+    #[serde(default)]
+    pub queue: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

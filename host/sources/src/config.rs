@@ -39,6 +39,9 @@ pub struct SourceOptions {
     /// How much of each block to fetch
     #[arg(long, value_enum)]
     pub detail: Option<Detail>,
+    /// Have `weir worker`s fetch history into the archive, through the queue at this nats:// URL
+    #[arg(long, value_name = "URL")]
+    pub queue: Option<String>,
     /// How far behind the head a block is final, on a chain with no `finalized` tag [default: 256]
     #[arg(long, value_name = "BLOCKS", help_heading = "RPC")]
     pub finality_depth: Option<u64>,

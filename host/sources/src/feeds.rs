@@ -54,6 +54,10 @@ pub fn rpc_url(spec: &str) -> Option<&str> {
     spec.strip_prefix("evm-rpc:")
 }
 
+pub fn rpc_urls(specs: &[String]) -> Vec<String> {
+    specs.iter().filter_map(|spec| rpc_url(spec)).map(String::from).collect()
+}
+
 /// A spec with no secret in it.
 pub fn describe(spec: &str) -> String {
     match (rpc_url(spec), spec.split(':').next()) {
@@ -65,7 +69,7 @@ pub fn describe(spec: &str) -> String {
 
 pub fn parse(specs: &[String]) -> Result<Vec<Feed>> {
     let mut feeds = Vec::new();
-    let urls: Vec<String> = specs.iter().filter_map(|spec| rpc_url(spec)).map(String::from).collect();
+    let urls = rpc_urls(specs);
     if !urls.is_empty() {
         feeds.push(Feed::Rpc(urls));
     }

@@ -7,10 +7,11 @@ mod config;
 mod demo;
 mod evm_rpc;
 mod feeds;
+mod history;
 mod node;
 mod phase;
 mod source;
 
 pub use config::{Detail, SourceConfig, SourceOptions, StartBlock};
-pub use evm_rpc::EthCaller;
-pub use source::{Context, describe, eth_caller, prepare, rewind, run, stream_for, supports_logs_detail};
+pub use evm_rpc::{EthCaller, RANGE_JOB, RangeWorker};
+pub use source::{Context, check_queue, describe, eth_caller, prepare, rewind, run, stream_for, supports_logs_detail};

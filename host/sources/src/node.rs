@@ -8,11 +8,18 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
 use url::Url;
+use weir_chain::follow::IDLE_COMMIT;
 use weir_client::{Batch, Client, EventKind, Start, SubscribeRequest};
+use weir_firehose::archive::Shared;
+use weir_firehose::forked;
 use weir_stream::secret::{expand, redact};
-use weir_stream::{Area, Chain, Digest, Mark, Message, Order, Parts, Phase, Schema, Space, Store, Writer};
+use weir_stream::{
+    Area, Chain, Cursor, Digest, Mark, Message, Order, Parts, Phase, Schema, Space, Status, Store, Txn, Writer,
+};
 
+use crate::history::{History, Witness};
 use crate::{Context, SourceConfig, SourceOptions, StartBlock};
 
 const PREFIX: &str = "node:";
@@ -35,10 +42,14 @@ impl Place {
             .unwrap_or_default())
     }
 
-    fn commit(&self, space: Space, writer: &mut Writer) -> Result<()> {
-        let mut txn = writer.stream().store().begin();
-        writer.stage(&mut txn)?;
+    fn stage(&self, space: Space, txn: &mut Txn) -> Result<()> {
         txn.put(Area::Meta, space.key(PLACE), serde_json::to_vec(self)?);
+        Ok(())
+    }
+
+    fn commit(&self, space: Space, writer: &mut Writer, mut txn: Txn) -> Result<()> {
+        writer.stage(&mut txn)?;
+        self.stage(space, &mut txn)?;
         Ok(txn.commit()?)
     }
 }
@@ -137,8 +148,62 @@ pub async fn prepare(mut config: SourceConfig) -> Result<(SourceConfig, Schema)>
     Ok((config, narrowed(schema, from)))
 }
 
+/// The replicas, and their name for the stream.
+struct Peers<'a>(&'a Client, &'a str);
+
+impl Witness for Peers<'_> {
+    async fn block_from(&self, number: u64) -> Result<Mark> {
+        let request = SubscribeRequest {
+            stream: self.1.into(),
+            start: Some(Start::Block(number)),
+            no_follow: true,
+            ..Default::default()
+        };
+        let mut reader = self.0.subscribe(request);
+        let mut lost = 0;
+        loop {
+            let batch = match reader.next_or_lost().await {
+                Err(weir_client::Error::Unreachable(_)) if lost < self.0.replicas() => {
+                    lost += 1;
+                    continue;
+                }
+                batch => batch?.with_context(|| format!("the other node does not have block {number} yet"))?,
+            };
+            for event in batch.events {
+                if let EventKind::Data { message, .. } = event.kind {
+                    return Ok(message.mark);
+                }
+            }
+        }
+    }
+}
+
+/// Takes from the archive what the original has put there, so that only the rest is copied.
+async fn catch_up(cx: &Context, peers: Peers<'_>, archive: Shared) -> Result<()> {
+    archive.defer();
+    let history = History { cx, archive, witness: peers, activity: &cx.activity };
+    // A cursor of the copy's own is one that any replica can match.
+    let resume_there = |status: &Status, txn: &mut Txn| {
+        Place { cursor: Some(Cursor::at_head(status).to_string()), offset: 0 }.stage(cx.space, txn)
+    };
+    let attempt = || async {
+        let Peers(client, stream) = history.witness;
+        let last_final = client.info(stream).await?.r#final.and_then(|finality| finality.mark?.number());
+        match history.far_end(last_final)? {
+            Some(end) => history.adopt(end, resume_there).await,
+            None => Ok(()),
+        }
+    };
+    history.insist(attempt).await
+}
+
 pub async fn run(cx: Context) -> Result<()> {
     let (client, stream) = connect(&cx.config)?;
+    // A copy with a later start has digests of its own.
+    if let Some(archive) = cx.shared_archive().await?.filter(|_| first_block(&cx.config).is_none()) {
+        let caught_up = cx.cancel.run_until_cancelled(catch_up(&cx, Peers(&client, &stream), archive)).await;
+        caught_up.transpose()?;
+    }
     let writer = cx.store.stream(&cx.name)?.writer()?;
     let chain = weir_chain::chain(&writer.status().schema.payload_type);
     let mut copy = Copy { writer, chain, place: Place::read(&cx.store, cx.space)?, from: first_block(&cx.config) };
@@ -149,7 +214,14 @@ pub async fn run(cx: Context) -> Result<()> {
     };
     let mut reader = client.subscribe(SubscribeRequest { stream, start, ..SubscribeRequest::default() });
     while cx.config.options.to.is_none_or(|to| copy.writer.status().finality.mark.number() < Some(to)) {
-        let batch = match cx.cancel.run_until_cancelled(reader.next_or_lost()).await {
+        let mut next = std::pin::pin!(cx.cancel.run_until_cancelled(reader.next_or_lost()));
+        let received = loop {
+            match tokio::time::timeout(IDLE_COMMIT, &mut next).await {
+                Ok(received) => break received,
+                Err(_) => copy = spawn_blocking(move || copy.writer.commit().map(|()| copy)).await??,
+            }
+        };
+        let batch = match received {
             None | Some(Ok(None)) => break,
             Some(Ok(Some(batch))) => batch,
             Some(Err(lost @ weir_client::Error::Unreachable(_))) => {
@@ -159,7 +231,7 @@ pub async fn run(cx: Context) -> Result<()> {
             Some(Err(refused)) => bail!(refused),
         };
         let space = cx.space;
-        copy = tokio::task::spawn_blocking(move || copy.apply(batch, space).map(|()| copy)).await??;
+        copy = spawn_blocking(move || copy.apply(batch, space).map(|()| copy)).await??;
         cx.activity.enter(Phase::Running);
     }
     Ok(())
@@ -176,14 +248,17 @@ impl Copy {
     /// Commits all of the batch, or none of it.
     fn apply(&mut self, batch: Batch, space: Space) -> Result<()> {
         // A new schema comes before the cut that makes room for it.
-        let mut announced = None;
+        let (mut announced, mut txn) = (None, self.writer.stream().store().begin());
         for event in batch.events {
             match event.kind {
                 EventKind::Schema(schema) => announced = Some(schema),
                 EventKind::Invalidate(cut) if cut.below_final => {
                     self.writer.rewind(self.own(cut.sequence), &cut.kept)?
                 }
-                EventKind::Invalidate(cut) => self.writer.cut(self.own(cut.sequence), &cut.kept)?,
+                EventKind::Invalidate(cut) => {
+                    let sequence = self.own(cut.sequence);
+                    forked::cut(&mut self.writer, sequence, &cut.kept, &mut txn)?
+                }
                 EventKind::Data { message, .. } => {
                     self.adopt(announced.take())?;
                     self.append(message)?;
@@ -197,7 +272,7 @@ impl Copy {
         }
         self.adopt(announced)?;
         self.writer.inherit(batch.roots);
-        if self.writer.is_changed() { self.place.commit(space, &mut self.writer) } else { Ok(()) }
+        if self.writer.is_changed() { self.place.commit(space, &mut self.writer, txn) } else { Ok(()) }
     }
 
     fn own(&self, sequence: u64) -> u64 {
@@ -263,5 +338,5 @@ pub fn rewind(store: &Store, name: &str, space: Space, last_kept_block: u64) -> 
     let last = length.checked_sub(1).map(|last| stream.message(last, Parts::View)).transpose()?.flatten();
     let mut writer = stream.writer()?;
     writer.rewind(length, &last.map_or_else(Mark::default, |last| last.mark))?;
-    Place { cursor: None, ..Place::read(store, space)? }.commit(space, &mut writer)
+    Place { cursor: None, ..Place::read(store, space)? }.commit(space, &mut writer, store.begin())
 }

@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use tokio_util::sync::CancellationToken;
 use weir_chain::evm::{self, FilterSpec};
 use weir_chain::follow;
+use weir_firehose::archive::Archives;
 use weir_stream::{Activity, Coverage, Digest, Order, Schema, Space, Store, Stream};
 
 use crate::feeds::{self, Feed, Probe};
@@ -18,6 +19,8 @@ pub struct Context {
     pub store: Store,
     /// For what the source keeps beside its streams.
     pub space: Space,
+    /// Without them, it takes no history from others.
+    pub archives: Option<Arc<Archives>>,
     pub activity: Activity,
     pub cancel: CancellationToken,
 }
@@ -85,6 +88,25 @@ pub async fn prepare(mut config: SourceConfig) -> Result<(SourceConfig, Schema)>
     Ok((config, covering(schema, coverage)))
 }
 
+/// Refuses a `--queue` that workers could not serve, on a node whose `--archive` is `archive`.
+pub async fn check_queue(config: &SourceConfig, archive: Option<&str>) -> Result<()> {
+    let Some(queue) = &config.options.queue else { return Ok(()) };
+    ensure!(
+        supports_logs_detail(&config.specs),
+        "workers fetch only from `evm-rpc` endpoints\nhelp: leave out --queue"
+    );
+    ensure!(
+        config.options.detail != Some(Detail::Logs),
+        "workers fill the archive, which holds only whole blocks\nhelp: leave out --queue, or pass --detail full"
+    );
+    let archive = archive.context(
+        "workers cannot reach an archive in the data folder\nhelp: start the node with --archive s3://BUCKET/PREFIX",
+    )?;
+    weir_chain::objects::check_has_no_secret(archive)?;
+    evm_rpc::check_has_no_secret(&feeds::rpc_urls(&config.specs), &config.options)?;
+    weir_queue::check(queue).await
+}
+
 /// Racing feeds must give the same blocks.
 fn agree(known: Option<Probe>, new: Probe) -> Result<Probe> {
     let Some(known) = known else { return Ok(new) };
@@ -123,6 +145,12 @@ pub async fn run(cx: Context) -> Result<()> {
     let feeds = feeds::parse(&cx.config.specs)?;
     if let (Some(Detail::Logs), [Feed::Rpc(urls)]) = (cx.config.options.detail, &feeds[..]) {
         return evm_rpc::run_logs(urls, &cx).await;
+    }
+    if let ([Feed::Rpc(urls)], Some(archive)) = (&feeds[..], cx.shared_archive().await?) {
+        let Some(ended) = cx.cancel.run_until_cancelled(evm_rpc::catch_up(urls, &cx, archive)).await else {
+            return Ok(());
+        };
+        ended?;
     }
     feeds::run(feeds, &cx, cx.store.stream(&cx.name)?.writer()?).await
 }
@@ -173,6 +201,6 @@ pub fn stream_for(store: &Store, name: &str, config: &SourceConfig, filter_json:
 
 /// Runs `eth_call` on the source's endpoints, if it has any. Call this inside the tokio runtime.
 pub fn eth_caller(config: &SourceConfig, store: &Store, space: Space) -> Result<Option<Arc<EthCaller>>> {
-    let urls: Vec<String> = config.specs.iter().filter_map(|spec| feeds::rpc_url(spec)).map(String::from).collect();
+    let urls = feeds::rpc_urls(&config.specs);
     (!urls.is_empty()).then(|| EthCaller::new(&urls, &config.options, store, space).map(Arc::new)).transpose()
 }

@@ -7,7 +7,7 @@ use weir_abi::wire::{Malformed, put_varint, take_varint};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::chunk::{put_mark, take_array, take_mark};
-use crate::{Digest, Error, Finality, Mark, StreamId};
+use crate::{Digest, Error, Finality, Mark, Status, StreamId};
 
 const FORMAT: u8 = 1;
 
@@ -31,6 +31,12 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
 }
 
 impl Cursor {
+    /// The cursor of a reader that has been told all of `status`.
+    pub fn at_head(status: &Status) -> Self {
+        let Status { id: stream, epoch, length: position, digest, progress, finality, .. } = status.clone();
+        Self { stream, family: crate::resume::family_of(status), epoch, position, digest, progress, finality }
+    }
+
     fn take(bytes: &mut &[u8]) -> Result<Self, Malformed> {
         Ok(Self {
             stream: take_array(bytes)?,

@@ -1,7 +1,7 @@
 //! Matching a cursor to a stream as it is now: what to retract, or why to refuse.
 
 use crate::stream::Reader;
-use crate::{Cursor, Cut, Error, Result};
+use crate::{Cursor, Cut, Error, Result, Status};
 
 pub(crate) enum Resume {
     /// Go on, after this cut if there is one.
@@ -11,7 +11,11 @@ pub(crate) enum Resume {
 }
 
 pub(crate) fn family(reader: Reader<'_>) -> [u8; 4] {
-    let [a, b, c, d, ..] = reader.status.schema.seed_digest().0;
+    family_of(reader.status)
+}
+
+pub(crate) fn family_of(status: &Status) -> [u8; 4] {
+    let [a, b, c, d, ..] = status.schema.seed_digest().0;
     [a, b, c, d]
 }
 

@@ -160,6 +160,16 @@ impl Writer {
         status.first_stored = status.first_stored.max(position.min(status.finality.position));
     }
 
+    /// Jumps to `length` final messages, which the archive holds and which continue the stream's own.
+    /// `digest` and `last` are those of the last one.
+    pub fn extend_by_archived(&mut self, length: u64, digest: Digest, last: &Mark) {
+        self.appended.clear();
+        let status = &mut self.status;
+        (status.length, status.first_stored, status.digest) = (length, length, digest);
+        status.progress.raise(last);
+        self.finalize_with(length, digest, last);
+    }
+
     /// A message as it will be after the next commit. `sequence` is below the length.
     pub fn message(&self, sequence: u64, parts: Parts) -> Result<Message> {
         match sequence.checked_sub(self.stored_length()).and_then(|index| self.appended.get(index as usize)) {

@@ -95,6 +95,7 @@ impl Source {
             config: self.config.clone(),
             store: self.store.clone(),
             space: self.space,
+            archives: None,
             activity: self.activity.clone(),
             cancel: cancel.clone(),
         };

@@ -17,7 +17,7 @@ const QUEUE_BYTES: usize = 8 << 20;
 const BLOCK_OVERHEAD: usize = 512;
 
 /// Evictions and prunings wait for the writer's next commit, so an idle one commits this often.
-const IDLE_COMMIT: Duration = Duration::from_secs(1);
+pub const IDLE_COMMIT: Duration = Duration::from_secs(1);
 
 /// A block as it is stored.
 #[derive(Debug, Clone, PartialEq)]

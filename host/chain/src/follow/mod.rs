@@ -8,6 +8,6 @@ mod follower;
 mod recorder;
 mod tree;
 
-pub use follower::{Body, Follower, Options, follow};
+pub use follower::{Body, Follower, IDLE_COMMIT, Options, follow};
 pub use recorder::{OnForked, rewind};
 pub use tree::{ForkError, ForkTree, Header, Placed, Step};

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use prost::Message;
 use weir_stream::{Area, Store, Txn};
 
-use super::files::{bundle_name, side_name};
+use super::files::{bundle_name, link_name, side_name};
 use super::index;
 
 const PREFIX: &[u8] = b"archive/";
@@ -28,7 +28,7 @@ pub struct Home {
 }
 
 /// The sequences that one file covers.
-#[derive(Clone, PartialEq, prost::Message)]
+#[derive(Clone, PartialEq, prost::Message, serde::Serialize, serde::Deserialize)]
 pub struct Run {
     #[prost(uint64, tag = "1")]
     pub first: u64,
@@ -37,9 +37,15 @@ pub struct Run {
     /// A bundle's base, or an index's first block.
     #[prost(uint64, tag = "3")]
     pub block: u64,
-    /// Of the last message.
+    /// Of a bundle's last message, or of a later one if it is presumed. For an index, of its last block's hash.
     #[prost(bytes = "bytes", tag = "4")]
     pub digest: Bytes,
+    /// The digest of the messages before a bundle, unless it is presumed.
+    #[prost(bytes = "bytes", tag = "5")]
+    pub before: Bytes,
+    /// It is another's file, which this node has not looked into. Readers check it.
+    #[prost(bool, tag = "6")]
+    pub is_presumed: bool,
 }
 
 /// The files of one kind, in order. After a rewind, the last ones hold messages that are void.
@@ -118,6 +124,17 @@ impl Catalogue {
         })
     }
 
+    /// One that belongs to no store.
+    pub fn of(bundles: Vec<Run>, indexes: Vec<Run>) -> Self {
+        let [bundles, indexes] = [bundles, indexes].map(|all| Runs { prefix: Vec::new(), all });
+        Self { stream: String::new(), home: Home::default(), bundles, indexes }
+    }
+
+    /// Whether others may read and write its files.
+    pub fn is_shared(&self) -> bool {
+        !self.home.place.is_empty()
+    }
+
     /// The streams that have a catalogue.
     pub fn names(store: &Store) -> Result<Vec<String>> {
         let (mut names, mut after) = (Vec::new(), PREFIX.to_vec());
@@ -143,7 +160,7 @@ impl Catalogue {
     pub fn prune(&mut self, store: &Store, first: u64, txn: &mut Txn) -> Result<()> {
         let (bundles, indexes) = (self.bundles.take_below(first, txn), self.indexes.take_below(first, txn));
         let Some(folder) = self.own_folder(store) else { return Ok(()) };
-        let names = bundles.iter().flat_map(|run| [bundle_name(run.block), side_name(run.block)]);
+        let names = bundles.iter().flat_map(|run| [bundle_name, side_name, link_name].map(|name| name(run.block)));
         names.chain(indexes.iter().map(index::name)).try_for_each(|name| if_there(fs::remove_file(folder.join(name))))
     }
 

@@ -13,10 +13,11 @@ use foldhash::{HashMap, HashMapExt};
 use roaring::{MultiOps, RoaringBitmap};
 use weir_abi::wire::{put_varint, take_bytes};
 use weir_chain::keys::{Key, Query};
+use weir_stream::{Digest, Mark, Message};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::catalogue::Run;
-use super::files::File;
+use super::files::{File, Folder, Pending};
 
 const MAGIC: &[u8; 8] = b"weiridx1";
 const BUCKET_BITS: u32 = 10;
@@ -24,8 +25,76 @@ const BUCKETS: usize = 1 << BUCKET_BITS;
 const SLOT_BYTES: usize = 8;
 const DIRECTORY_END: usize = MAGIC.len() + BUCKETS * SLOT_BYTES;
 
+/// An index is written at this many blocks or keys, which bounds its memory.
+const MAX_BLOCKS: u64 = 10_000;
+const MAX_KEYS: usize = 2_000_000;
+
+pub const FOLDER: &str = "index";
+
 pub fn name(run: &Run) -> String {
-    format!("index/{:010}.{}.{}.idx", run.block, run.end - run.first, const_hex::encode(&run.digest))
+    format!("{FOLDER}/{:010}.{}.{}.idx", run.block, run.end - run.first, const_hex::encode(&run.digest))
+}
+
+/// The run that a file's name stands for, if its sequences started at 0.
+pub fn parse_name(name: &str) -> Option<Run> {
+    let [block, count, digest, "idx"] = name.split('.').collect::<Vec<_>>()[..] else { return None };
+    let (end, digest) = (count.parse::<u32>().ok().filter(|count| *count > 0)?.into(), const_hex::decode(digest).ok()?);
+    Some(Run { end, block: block.parse().ok()?, digest: digest.into(), is_presumed: true, ..Run::default() })
+}
+
+/// Names an index by its last block, whose hash stands for all before it, and which a worker knows too.
+pub fn digest(last: &Mark) -> Bytes {
+    Digest::of(last.block.as_ref().map(|block| &block.hash[..])).to_bytes()
+}
+
+/// The keys of bundled messages that are not in an index yet.
+#[derive(Default)]
+pub struct Unindexed {
+    pub run: Run,
+    pairs: Vec<(Key, u32)>,
+}
+
+impl Unindexed {
+    pub fn starting_at(sequence: u64) -> Self {
+        Self { run: Run { first: sequence, end: sequence, ..Run::default() }, pairs: Vec::new() }
+    }
+
+    /// Takes the message if it is the next one.
+    pub fn add(&mut self, payload_type: &str, message: &Message) -> Result<()> {
+        let Self { run, pairs } = self;
+        let Some(chain) = weir_chain::keyed(payload_type).filter(|_| message.sequence == run.end) else {
+            return Ok(());
+        };
+        let mut keys = Vec::new();
+        chain.keys(message, &mut keys)?;
+        keys.sort_unstable();
+        keys.dedup();
+        pairs.extend(keys.into_iter().map(|key| (key, (run.end - run.first) as u32)));
+        if run.first == run.end {
+            run.block = message.mark.number().unwrap_or(0);
+        }
+        (run.end, run.digest) = (run.end + 1, digest(&message.mark));
+        Ok(())
+    }
+
+    pub fn blocks(&self) -> u64 {
+        self.run.end - self.run.first
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.blocks() >= MAX_BLOCKS || self.pairs.len() >= MAX_KEYS
+    }
+
+    /// Writes an index of the keys so far, if there is any block, and starts the next. It blocks.
+    pub fn write(&mut self, folder: &Folder) -> Result<Option<Run>> {
+        if self.blocks() == 0 {
+            return Ok(None);
+        }
+        // Its name has its digest, so a file that is there has the same content.
+        let (file, content) = (folder.file(&name(&self.run)), encode(&mut self.pairs)?);
+        Pending::start(async move { file.create(content).await }).wait()?;
+        Ok(Some(std::mem::replace(self, Self::starting_at(self.run.end)).run))
+    }
 }
 
 fn bucket_of(key: Key) -> usize {
@@ -38,7 +107,7 @@ fn checksum(bucket: usize, bytes: &[u8]) -> u32 {
 }
 
 /// Takes each key with a message that holds it.
-pub fn encode(pairs: &mut [(Key, u32)]) -> Result<Bytes> {
+fn encode(pairs: &mut [(Key, u32)]) -> Result<Bytes> {
     pairs.sort_unstable();
     let (mut directory, mut buckets) = (MAGIC.to_vec(), Vec::new());
     let mut keys = pairs.chunk_by(|a, b| a.0 == b.0).peekable();

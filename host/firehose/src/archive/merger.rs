@@ -1,49 +1,44 @@
 //! Moves final blocks from the store into bundles, and indexes them. Each step is safe to repeat.
+//!
+//! In a shared archive, a node that finds a bundle written takes it as it is, and leaves the next one to the
+//! same writer for a while. So one node uploads, and another takes over when it stops, with no election.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
-use object_store::PutMode;
-use weir_chain::keys::Key;
-use weir_stream::{Message, Options, Parts, Start, Status, Stream};
+use anyhow::{Result, ensure};
+use weir_stream::{Mark, Message, Options, Parts, Start, Status, Stream};
 
-use super::catalogue::{Catalogue, Run};
-use super::files::{File, Pending, bundle_name, side_name};
-use super::frames::Packer;
-use super::index;
+use super::bundle::{BUNDLE_BLOCKS, Bundler, base_of};
+use super::catalogue::Run;
+use super::files::Pending;
+use super::index::{self, Unindexed};
+use super::link::Link;
 use super::reader::Shelf;
-use super::side::{self, Row, Table};
-use crate::block::hash_of;
-use crate::{Block, dbin, forked};
+use crate::forked;
 
-const BUNDLE_BLOCKS: u64 = 100;
-const RECORD_FRAME_BYTES: usize = 512 << 10;
-const VIEW_FRAME_BYTES: usize = 128 << 10;
-
-/// An index is written at this many blocks or keys, which bounds its memory.
-const MAX_INDEX_BLOCKS: u64 = 10_000;
-const MAX_INDEX_KEYS: usize = 2_000_000;
-/// At the head of the chain it is written sooner, so that few blocks are left without one.
+/// At the head of the chain an index is written before it is full, so that few blocks are left without one.
 const MIN_INDEX_BLOCKS: u64 = 1_000;
 const QUIET_TIME: Duration = Duration::from_secs(2);
-
-/// The keys of bundled messages that are not in an index yet.
-#[derive(Default)]
-struct Unindexed {
-    run: Run,
-    pairs: Vec<(Key, u32)>,
-}
+/// How long a bundle is left to the node that wrote the last one.
+pub const PATIENCE: Duration = Duration::from_secs(15);
+/// How often a node that writes no bundles looks for others' indexes.
+const LISTING_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Merger {
     stream: Stream,
     shelf: Arc<Shelf>,
     merges: bool,
+    patience: Duration,
     unindexed: Unindexed,
     /// The status at which there was last nothing to do.
     settled: Option<Arc<Status>>,
     last_bundle: Instant,
+    last_listing: Option<Instant>,
+    /// Since when the next bundle has been left to another node, and when to look for it again.
+    waiting: Option<(Instant, Instant)>,
 }
 
 fn number(message: &Message) -> u64 {
@@ -51,8 +46,19 @@ fn number(message: &Message) -> u64 {
 }
 
 impl Merger {
-    pub fn new(stream: Stream, shelf: Arc<Shelf>, merges: bool) -> Self {
-        Self { stream, shelf, merges, unindexed: Unindexed::default(), settled: None, last_bundle: Instant::now() }
+    pub fn new(stream: Stream, shelf: Arc<Shelf>, merges: bool, patience: Duration) -> Self {
+        let (unindexed, last_bundle) = (Unindexed::default(), Instant::now());
+        Self {
+            stream,
+            shelf,
+            merges,
+            patience,
+            unindexed,
+            settled: None,
+            last_bundle,
+            last_listing: None,
+            waiting: None,
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -71,10 +77,12 @@ impl Merger {
 
     /// Writes at most one bundle. Says whether there may be more to do.
     pub fn step(&mut self) -> Result<bool> {
+        let shelf = self.shelf.clone();
+        let _alone = shelf.changing.blocking_lock();
         let status = self.stream.status();
         if self.settled.as_ref().is_some_and(|settled| Arc::ptr_eq(settled, &status)) {
-            if self.last_bundle.elapsed() > QUIET_TIME {
-                self.write_index(MIN_INDEX_BLOCKS)?;
+            if self.last_bundle.elapsed() > QUIET_TIME && self.unindexed.blocks() >= MIN_INDEX_BLOCKS {
+                self.write_index()?;
             }
             return Ok(false);
         }
@@ -87,7 +95,7 @@ impl Merger {
             if self.index_earlier(&status, next)? || self.merge(&status, next).inspect_err(|_| self.forget_keys())? {
                 return Ok(true);
             }
-            if next > self.stream.status().first_stored {
+            if next > self.stream.status().first_stored || self.waiting.is_some() {
                 return Ok(false);
             }
         }
@@ -150,66 +158,100 @@ impl Merger {
         Ok(())
     }
 
-    /// Writes the bundle of message `next`, if all of its range is final.
+    /// Writes the bundle of message `next`, or takes another node's, if all of its range is final.
     fn merge(&mut self, status: &Status, next: u64) -> Result<bool> {
+        let waiting = self.waiting.take();
         let opening = self.stream.message(next, Parts::View)?.filter(|_| next < status.finality.position);
         // A block with no view has no known parent, which a bundle needs.
         let Some(opening) = opening.filter(|message| !message.view.is_empty()) else { return Ok(false) };
-        let base = number(&opening) / BUNDLE_BLOCKS * BUNDLE_BLOCKS;
+        let base = base_of(number(&opening));
         if status.finality.mark.number() < Some(base + BUNDLE_BLOCKS - 1) {
             return Ok(false);
         }
+        if waiting.is_some_and(|(_, due)| Instant::now() < due) {
+            self.waiting = waiting;
+            return Ok(false);
+        }
         if next == 0 {
-            self.settle_in(&opening)?;
+            self.shelf.settle_in(&self.stream, opening.digest)?;
         }
         let before = next.checked_sub(1).and_then(|last| self.shelf.catalogue.read().bundles.holding(last).cloned());
         // A new branch may have a block at a height that the old one skipped.
         let first = before.as_ref().filter(|before| before.block == base).map_or(next, |before| before.first);
-        let end = self.end_of(next, base + BUNDLE_BLOCKS, status)?;
-        let payload_type = &status.schema.payload_type;
-        for empty in (before.map_or(base, |before| before.block + BUNDLE_BLOCKS)..base).step_by(BUNDLE_BLOCKS as usize)
-        {
-            self.put_bundle(empty, &zstd::bulk::compress(&dbin::header(payload_type), 0)?.into(), &[])?;
+        let run = Run { first, end: self.end_of(next, base + BUNDLE_BLOCKS, status)?, block: base, ..Run::default() };
+
+        if self.shelf.catalogue.read().is_shared() {
+            let (folder, last) = (self.shelf.folder(true)?, self.stream.message(run.end - 1, Parts::View)?);
+            let since = waiting.map_or_else(Instant::now, |(since, _)| since);
+            match Pending::start(async move { Link::find(&folder, base).await }).wait()? {
+                Some(Link { run: theirs, .. }) if last.is_some_and(|last| last.digest.0 == theirs.digest[..]) => {
+                    return self.record(theirs, false).map(|()| true);
+                }
+                None if self.defers() && since.elapsed() < self.patience => {
+                    self.waiting = Some((since, Instant::now() + since.elapsed()));
+                    return Ok(false);
+                }
+                _ => {}
+            }
         }
+        self.write(status, before.map_or(base, |before| base.min(before.block + BUNDLE_BLOCKS)), &run)?;
+        Ok(true)
+    }
 
-        let mut run = Run { first, end, block: base, digest: Bytes::new() };
-        let (mut records, mut views) = (Packer::new(RECORD_FRAME_BYTES)?, Packer::new(VIEW_FRAME_BYTES)?);
-        records.push(|out| out.extend(dbin::header(payload_type)))?;
-        let mut previous =
-            first.checked_sub(1).map(|last| self.stream.message(last, Parts::View)).transpose()?.flatten();
-        let mut rows = Vec::new();
-        Self::read(&self.stream, status, &run, |message| {
-            let mut block = Block::of_message(payload_type, &message)?;
-            block.place.parent_num = previous.as_ref().map_or(block.place.parent_num, number);
-            // What was final when the block was new is not stored. This is true, and the same on every node.
-            block.place.lib_num = previous.as_ref().map_or(block.place.num, number);
-            records.push(|out| dbin::put_record(out, &block))?;
-            views.push(|out| out.extend_from_slice(&message.view))?;
-            self.unindexed.add(payload_type, &message)?;
-            let hash = message.mark.block.as_ref().map(|block| block.hash.to_vec()).unwrap_or_default();
-            let mark = weir_stream::Mark::of_block(number(&message), hash, message.mark.time);
-            rows.push(Row { mark, digest: message.digest.to_bytes() });
-            previous = Some(message);
-            Ok(())
-        })?;
-        run.digest = rows.last().context("a bundle has no block")?.digest.clone();
-        let ((bundle, records), (frames, views)) = (records.finish()?, views.finish()?);
-        let table = Table { first_sequence: first, rows, views, records };
-        self.put_bundle(base, &bundle, &table.rows)?;
-        self.put_side(base, &table, &frames)?;
+    /// Writes the bundle of `run`, after the empty ones from `first_base` on.
+    fn write(&mut self, status: &Status, first_base: u64, run: &Run) -> Result<()> {
+        let payload_type = &status.schema.payload_type;
+        let previous = run.first.checked_sub(1).map(|last| self.stream.message(last, Parts::View));
+        let mut link = match previous.transpose()?.flatten() {
+            Some(previous) => Link::after(run.first, previous.digest, previous.mark),
+            None => Link::after(0, status.first_digest, Mark::default()),
+        };
+        let mut is_own = false;
+        for base in (first_base..=run.block).step_by(BUNDLE_BLOCKS as usize) {
+            let mut bundler = Bundler::new(payload_type, base, link.last.number())?;
+            if base == run.block {
+                Self::read(&self.stream, status, run, |message| {
+                    bundler.push(&message)?;
+                    self.unindexed.add(payload_type, &message)
+                })?;
+            }
+            let bundle = bundler.finish()?;
+            link = link.next(base, &bundle.marks);
+            let (folder, link) = (self.shelf.folder(true)?, link.clone());
+            // After a rewind, a stream may replace what it wrote before.
+            let may_replace = {
+                let catalogue = self.shelf.catalogue.read();
+                !catalogue.is_shared() || base < catalogue.home.written_below
+            };
+            let put = async move {
+                bundle.put(&folder, may_replace).await?;
+                link.put(&folder, may_replace).await
+            };
+            is_own = Pending::start(put).wait()?;
+        }
+        let is_shared = self.shelf.catalogue.read().is_shared();
+        self.record(link.run, is_own || !is_shared)?;
+        self.last_bundle = Instant::now();
+        if self.unindexed.is_full() { self.write_index() } else { Ok(()) }
+    }
 
+    fn record(&mut self, run: Run, is_own: bool) -> Result<()> {
+        self.shelf.defers.store(!is_own, Ordering::Relaxed);
         let mut txn = self.stream.store().begin();
         {
             let mut catalogue = self.shelf.catalogue.write();
-            catalogue.indexes.truncate(first, &mut txn);
+            if is_own {
+                catalogue.home.written_below = catalogue.home.written_below.max(run.block + BUNDLE_BLOCKS);
+            }
+            catalogue.indexes.truncate(run.first, &mut txn);
             catalogue.bundles.push(run, &mut txn);
-            catalogue.home.written_below = catalogue.home.written_below.max(base + BUNDLE_BLOCKS);
             catalogue.save_home(&mut txn);
         }
-        txn.commit()?;
-        self.last_bundle = Instant::now();
-        self.write_index(MAX_INDEX_BLOCKS)?;
-        Ok(true)
+        Ok(txn.commit()?)
+    }
+
+    fn defers(&self) -> bool {
+        self.shelf.defers.load(Ordering::Relaxed)
     }
 
     /// The first final message from `next` on that is at or above `block`.
@@ -221,120 +263,85 @@ impl Merger {
         Ok(end)
     }
 
-    /// Names the stream's folder after its first message.
-    fn settle_in(&self, opening: &Message) -> Result<()> {
-        let (store, name) = (self.stream.store(), self.name());
-        let folder = format!("{name}-{}", const_hex::encode(&opening.digest.0[..6]));
-        let home = self.shelf.catalogue.read().home.clone();
-        if home.folder != folder {
-            Catalogue::erase(store, name)?;
-            let mut catalogue = Catalogue::load(store, name)?;
-            (catalogue.home.place, catalogue.home.folder) = (home.place, folder);
-            self.shelf.replace_catalogue(catalogue);
-        }
-        Ok(())
-    }
-
-    fn put_bundle(&self, base: u64, content: &Bytes, rows: &[Row]) -> Result<()> {
-        self.put(base, &bundle_name(base), content, |file| {
-            let (name, theirs) = (file.name.clone(), Pending::start(async move { file.whole().await }).wait()?);
-            let same_blocks = || {
-                let hashes = dbin::Reader::new(&name, &theirs)?.map(|block| Ok(hash_of(&block?.place.id)));
-                let ours = rows.iter().filter_map(|row| row.mark.block.as_ref()).map(|block| &block.hash);
-                anyhow::Ok(hashes.collect::<Result<Vec<_>>>()?.iter().eq(ours))
-            };
-            Ok(theirs == content || same_blocks().unwrap_or(false))
-        })
-    }
-
-    fn put_side(&self, base: u64, table: &Table, frames: &[u8]) -> Result<()> {
-        self.put(base, &side_name(base), &side::encode(table, frames), |file| {
-            // The blocks are about to leave the store, so all of the file must be sound.
-            let check = async move {
-                let content = file.whole().await?;
-                let Ok(side::Side { table, views_offset }) = side::read(&file).await else { return Ok(None) };
-                let frames = content.get(views_offset as usize..).unwrap_or_default();
-                Ok(table.views.unpack(frames, 0..table.rows.len()).ok().map(|_| table.rows))
-            };
-            Ok(Pending::start(check).wait()?.is_some_and(|rows| rows == table.rows))
-        })
-    }
-
-    /// Puts a file if it is absent. One that is there must agree, unless this stream wrote it before a rewind.
-    fn put(&self, base: u64, name: &str, content: &Bytes, agrees: impl FnOnce(File) -> Result<bool>) -> Result<()> {
-        let file = self.shelf.folder(true)?.file(name);
-        if file.put(content, PutMode::Create)? || agrees(file.clone())? {
-            return Ok(());
-        }
-        let home = self.shelf.catalogue.read().home.clone();
-        ensure!(
-            home.place.is_empty() || base < home.written_below,
-            "{} is damaged, or holds other blocks than this stream\n\
-             help: find out which is right, then remove that file or `weir source rewind` to before block {base}",
-            file.name
-        );
-        file.put(content, PutMode::Overwrite).map(drop)
-    }
-
     fn forget_keys(&mut self) {
         self.unindexed = Unindexed::default();
     }
 
-    /// Gathers the keys of one bundle below `next` that a restart or a rewind left without an index.
+    /// Where the indexes end that lie below `next`.
+    fn indexed(&self, next: u64) -> u64 {
+        let indexes = &self.shelf.catalogue.read().indexes;
+        indexes.from(next).first().map_or(indexes.end(), |void| void.first)
+    }
+
+    /// Gathers the keys of one bundle below `next` that a restart, a rewind or another node left without an index.
     fn index_earlier(&mut self, status: &Status, next: u64) -> Result<bool> {
         let payload_type = &status.schema.payload_type;
         if weir_chain::keyed(payload_type).is_none() {
             return Ok(false);
         }
-        let indexed = {
-            let indexes = &self.shelf.catalogue.read().indexes;
-            indexes.from(next).first().map_or(indexes.end(), |void| void.first)
-        };
+        let indexed = self.indexed(next);
+        if self.defers() {
+            self.forget_keys();
+            if next - indexed >= MIN_INDEX_BLOCKS && self.last_listing.is_none_or(|at| at.elapsed() > LISTING_INTERVAL)
+            {
+                self.adopt_indexes(indexed, next)?;
+                self.last_listing = Some(Instant::now());
+            }
+            return Ok(false);
+        }
         if self.unindexed.run.first != indexed || self.unindexed.run.end > next {
-            self.unindexed =
-                Unindexed { run: Run { first: indexed, end: indexed, ..Run::default() }, pairs: Vec::new() };
+            self.unindexed = Unindexed::starting_at(indexed);
         }
         let from = self.unindexed.run.end;
         let run = self.shelf.catalogue.read().bundles.holding(from).filter(|_| from < next).cloned();
         let Some(run) = run else { return Ok(false) };
+        // Reading blocks back costs far more than looking for their index.
+        let may_be_indexed = from == indexed || next - from >= MIN_INDEX_BLOCKS;
+        if may_be_indexed && self.shelf.catalogue.read().is_shared() && self.adopt_indexes(indexed, next)? {
+            return Ok(true);
+        }
         let read =
             Self::read(&self.stream, status, &Run { first: from, ..run }, |it| self.unindexed.add(payload_type, &it));
         read.inspect_err(|_| self.forget_keys())?;
-        self.write_index(MAX_INDEX_BLOCKS)?;
+        if self.unindexed.is_full() {
+            self.write_index()?;
+        }
         Ok(true)
     }
 
-    /// Writes an index if at least `blocks` wait for one.
-    fn write_index(&mut self, blocks: u64) -> Result<()> {
-        let Unindexed { run, pairs } = &mut self.unindexed;
-        if run.end - run.first < blocks && pairs.len() < MAX_INDEX_KEYS {
-            return Ok(());
+    /// Takes the indexes that others have written of the messages `first..end`. Says whether there was any.
+    fn adopt_indexes(&mut self, first: u64, end: u64) -> Result<bool> {
+        let base = self.shelf.catalogue.read().bundles.holding(first).map_or(0, |run| run.block);
+        let folder = self.shelf.folder(true)?;
+        let names = Pending::start(async move { folder.list(index::FOLDER, &format!("{base:010}")).await }).wait()?;
+        let (mut txn, mut next) = (self.stream.store().begin(), first);
+        {
+            let mut catalogue = self.shelf.catalogue.write();
+            // An index starts with a bundle.
+            let placed = |run: Run| {
+                let bundles = &catalogue.bundles.all;
+                let bundle = bundles.binary_search_by_key(&base_of(run.block), |bundle| bundle.block).ok()?;
+                Some(Run { first: bundles[bundle].first, end: bundles[bundle].first + run.end, ..run })
+            };
+            let mut found: Vec<Run> =
+                names.iter().filter_map(|name| index::parse_name(name)).filter_map(placed).collect();
+            found.sort_by_key(|run| (run.first, Reverse(run.end)));
+            for run in found.into_iter().filter(|run| run.end <= end) {
+                if run.first >= next {
+                    next = run.end;
+                    catalogue.indexes.push(run, &mut txn);
+                }
+            }
         }
-        // Its name has its digest, so a file that is there has the same content.
-        self.shelf.folder(true)?.file(&index::name(run)).put(&index::encode(pairs)?, PutMode::Create)?;
-        let mut txn = self.stream.store().begin();
-        self.shelf.catalogue.write().indexes.push(run.clone(), &mut txn);
-        (run.first, *pairs) = (run.end, Vec::new());
-        Ok(txn.commit()?)
+        txn.commit()?;
+        Ok(next > first)
     }
-}
 
-impl Unindexed {
-    /// Takes the message if it is the next one.
-    fn add(&mut self, payload_type: &str, message: &Message) -> Result<()> {
-        let Self { run, pairs } = self;
-        let Some(chain) = weir_chain::keyed(payload_type).filter(|_| message.sequence == run.end) else {
-            return Ok(());
-        };
-        let mut keys = Vec::new();
-        chain.keys(message, &mut keys)?;
-        keys.sort_unstable();
-        keys.dedup();
-        pairs.extend(keys.into_iter().map(|key| (key, (run.end - run.first) as u32)));
-        if run.first == run.end {
-            run.block = number(message);
+    fn write_index(&mut self) -> Result<()> {
+        let mut txn = self.stream.store().begin();
+        if let Some(run) = self.unindexed.write(&self.shelf.folder(true)?)? {
+            self.shelf.catalogue.write().indexes.push(run, &mut txn);
         }
-        (run.end, run.digest) = (run.end + 1, message.digest.to_bytes());
-        Ok(())
+        Ok(txn.commit()?)
     }
 }

@@ -2,21 +2,31 @@
 //!
 //! ```text
 //! STREAM-DIGEST/merged-blocks/0000000100.dbin.zst    the blocks, as Firehose's tools read them
-//! STREAM-DIGEST/side/0000000100.side                 sequences, digests and views
+//! STREAM-DIGEST/side/0000000100.side                 their hashes and views
+//! STREAM-DIGEST/links/0000000100.link                their sequences and digests
 //! STREAM-DIGEST/index/0000000100.1000.DIGEST.idx     which blocks hold each key
+//! STREAM-DIGEST/results/…                            what workers hand back
 //! ```
 //!
 //! - Blocks leave the store only after their files, and then the store's record of those files, are durable.
 //! - Files are put if absent, so any number of nodes can share an archive.
 
+mod bundle;
+mod cache;
 mod catalogue;
+mod excerpt;
 mod files;
 mod frames;
 mod index;
 mod leftovers;
+mod link;
 mod merger;
+mod range;
 mod reader;
+mod shared;
 mod side;
+pub mod stamped;
+mod survey;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,9 +39,15 @@ use weir_stream::{Activity, Phase, Report, Store, Stream, StreamId};
 
 use crate::block::has_whole_blocks;
 use crate::forked;
+pub use bundle::base_of;
 use catalogue::Catalogue;
+pub use excerpt::Excerpt;
+pub use files::{File, Folder, Location};
 use merger::Merger;
+pub use range::{RangeWriter, Receipt};
 use reader::Shelf;
+pub use shared::{Astray, Frontier, Shared};
+pub use survey::Stretch;
 
 /// The default archive's name within the data folder.
 pub const DEFAULT_FOLDER: &str = "archive";
@@ -80,7 +96,7 @@ impl Archives {
             for (name, Entry { id, shelf, activity }) in self.streams.lock().iter() {
                 if let Some(stream) = self.stream(name, *id).filter(|_| !started.contains(id)) {
                     started.push(*id);
-                    tasks.spawn(keep(Merger::new(stream, shelf.clone(), merge), activity.clone()));
+                    tasks.spawn(keep(Merger::new(stream, shelf.clone(), merge, merger::PATIENCE), activity.clone()));
                 }
             }
             while tasks.try_join_next().is_some() {}
@@ -92,10 +108,23 @@ impl Archives {
     pub fn catch_up(&self) -> Result<()> {
         self.refresh()?;
         for (name, entry) in self.streams.lock().iter() {
-            let mut merger = Merger::new(self.store.stream(name)?, entry.shelf.clone(), true);
+            let mut merger = Merger::new(self.store.stream(name)?, entry.shelf.clone(), true, Duration::ZERO);
             while merger.step()? {}
         }
         Ok(())
+    }
+
+    /// The archive of a stream of whole blocks, if it lies outside the data folder, where others can reach it. It blocks.
+    pub fn shared(&self, name: &str) -> Result<Option<Shared>> {
+        self.refresh()?;
+        let shelf = self.streams.lock().get(name).map(|entry| entry.shelf.clone());
+        let (stream, shelf) = (self.store.stream(name)?, shelf.filter(|shelf| shelf.catalogue.read().is_shared()));
+        Ok(shelf.filter(|_| stream.status().first == 0).map(|shelf| Shared { stream, shelf }))
+    }
+
+    /// The `--archive` that the node was given.
+    pub fn place(&self) -> Option<&str> {
+        self.place.as_deref()
     }
 
     /// Each stream's merger: `block` is the last one archived, and `error` says why it is retrying.

@@ -10,6 +10,7 @@ mod run;
 mod serve;
 mod stream;
 mod upkeep;
+mod worker;
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -62,6 +63,8 @@ enum Action {
     Serve(Box<serve::Serve>),
     /// Run one plugin from one source into one sink, with no server
     Run(Box<run::Run>),
+    /// Fetch blocks and run plugins for the nodes that use a queue
+    Worker(worker::Worker),
     /// Show what the node is doing
     Status,
     /// Bring data in
@@ -102,7 +105,8 @@ pub fn main() -> ExitCode {
     crate::allocator::return_memory_promptly();
     let Cli { action, global } = Cli::parse();
     // `run` reports a halt itself, as its error.
-    let level = if matches!(action, Action::Serve(_)) { "warn,weir=info" } else { "warn,weir_halts=off" };
+    let level =
+        if matches!(action, Action::Serve(_) | Action::Worker(_)) { "warn,weir=info" } else { "warn,weir_halts=off" };
     let filter = EnvFilter::try_from_env("WEIR_LOG").unwrap_or_else(|_| EnvFilter::new(level));
     let stderr = std::io::stderr;
     // A log on a full disk must not stop the node.
@@ -132,6 +136,7 @@ fn execute(action: Action, global: &Global) -> Result<()> {
         match action {
             Action::Serve(serve) => serve.execute(global).await,
             Action::Run(run) => run.execute(global).await,
+            Action::Worker(worker) => worker.execute().await,
             Action::Status => global.report(Command::Status, render::status).await,
             Action::Source(source) => source.execute(global).await,
             Action::Plugin(plugin) => plugin.execute(global).await,

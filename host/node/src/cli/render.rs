@@ -88,6 +88,17 @@ pub fn parts(kind: Kind, parts: &Value) -> String {
         if let Some(error) = part["archive"]["error"].as_str() {
             let _ = writeln!(out, "{name}: cannot archive: {error}");
         }
+        if let Some(queue) = part.get("queue") {
+            let [workers, queued, joined, failures] =
+                ["workers", "queued", "joined", "failures"].map(|field| &queue[field]);
+            let _ = match queue["note"].as_str() {
+                Some(note) => writeln!(out, "{name}: {note}"),
+                None if *queued == 0 => Ok(()),
+                None => {
+                    writeln!(out, "{name}: {workers} workers, {joined} jobs joined, {queued} queued, {failures} failed")
+                }
+            };
+        }
         if part["replay"].is_object() {
             let _ = writeln!(out, "{name}: replaying {}", text(&part["replay"]));
         }

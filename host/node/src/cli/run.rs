@@ -29,7 +29,7 @@ pub struct Run {
     /// demo, evm-rpc:URL, firehose:URL, fire-log:FILE, fire-exec:COMMAND, bundles:DIR_OR_URL or node:URL/STREAM. Several race
     #[arg(long = "source", required = true, value_name = "SPEC")]
     sources: Vec<String>,
-    /// stdout, null, postgres://…, mongodb://…, parquet:DIR_OR_URL, webhook:URL or function:URL
+    /// stdout, null, postgres://…, mongodb://…, parquet:DIR_OR_URL, nats://…, webhook:URL or function:URL
     #[arg(long, default_value = "stdout", value_name = "SPEC")]
     sink: String,
     /// Keeps this plugin's stored work apart from another's with the same module name
@@ -133,7 +133,8 @@ impl Run {
             "`push` needs a server\nhelp: use `weir serve`, and `weir source add NAME push`"
         );
         let needs_only_logs = manifest.inputs.iter().all(|input| logs_filter(input).is_some());
-        if config.options.detail.is_none() && needs_only_logs && weir_sources::supports_logs_detail(&config.specs) {
+        let is_free = config.options.detail.is_none() && config.options.queue.is_none();
+        if is_free && needs_only_logs && weir_sources::supports_logs_detail(&config.specs) {
             config.options.detail = Some(Detail::Logs);
         }
         config.options.from = config.options.from.or(manifest.start_block.map(Into::into));
@@ -145,6 +146,7 @@ impl Run {
         let Some(mut record) = SourceRecord::find(&node.store, &name)? else {
             return node.create_source(&name, config, true).await.context("cannot use the source");
         };
+        weir_sources::check_queue(&config, self.archive.as_deref()).await.context("cannot use the source")?;
         let SourceOptions { from, detail, .. } = record.config.options;
         record.config.options = SourceOptions { from, detail, ..config.options };
         record.commit(node.store.begin()).await?;

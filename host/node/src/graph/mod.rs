@@ -29,6 +29,7 @@ use weir_runtime::{Engine, Environment, Handle, Loader, Program, Record, Setting
 use weir_stream::Store;
 
 use crate::access::Tokens;
+use crate::cluster::Crews;
 use crate::command::{Command, Kind};
 use crate::monitor::Monitor;
 use crate::push::Inbox;
@@ -41,6 +42,7 @@ pub use wiring::{logs_filter, owner, readers};
 pub struct Node {
     pub store: Store,
     archives: Arc<Archives>,
+    crews: Arc<Crews>,
     /// What every plugin runs in.
     pub environment: Environment,
     /// Cancelled when the node shuts down.
@@ -101,12 +103,16 @@ impl Node {
             Environment::new(store.clone(), Arc::new(LazyEngine::new(Some(data))), weir_chain::chains());
         environment.callers = Some(wiring::callers(store.clone()));
         environment.stop = stop.clone();
+        let crews = Arc::new(Crews::new(archives.clone()));
+        let hiring = crews.clone();
+        environment.crews = Some(Arc::new(move |assignment| hiring.hire(assignment)));
         Ok(Arc::new(Self {
             tokens: Tokens::open(store.clone())?,
             monitor: Monitor::default(),
             pruning: retention::Pruning::default(),
             store,
             archives,
+            crews,
             environment,
             stop,
             addresses: OnceLock::new(),

@@ -75,7 +75,7 @@ impl Node {
                 let newest = newest.context("it has no version")?;
                 let build = stored.shadow.as_ref().unwrap_or(&stored.live);
                 changes.extend(named_if("module", newest.module != *digest));
-                changes.extend(differences(&newest.settings, &options.settings.over(Settings::default()))?);
+                changes.extend(differences(&newest.settings, &options.over(Settings::default()))?);
                 changes.extend(named_if("from", options.from.is_some() && options.from != build.from_block));
                 changes.extend(named_if("input", !self.reads(name, options, &build.inputs).await.unwrap_or(false)));
             }

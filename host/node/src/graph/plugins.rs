@@ -72,7 +72,7 @@ impl Node {
         options: LoadOptions,
         replay: Replay,
     ) -> Result<Value> {
-        let settings = |name: &str| self.settings_of(name).map(|base| options.settings.over(base));
+        let settings = |name: &str| self.settings_of(name).map(|base| options.over(base));
         let (name, loaded) = match name {
             Some(name) => (name.clone(), self.compile(module, settings(&name)?).await?),
             None => match self.compile(module.clone(), settings("")?).await {
@@ -95,7 +95,7 @@ impl Node {
             if base.params.is_empty() {
                 continue;
             }
-            if let Ok(loaded) = self.compile(module.clone(), options.settings.over(base)).await
+            if let Ok(loaded) = self.compile(module.clone(), options.over(base)).await
                 && loaded.program.manifest().name == record.name
             {
                 return Ok(Some((record.name, loaded)));
@@ -139,6 +139,9 @@ impl Node {
             }
         }
         let mut inputs = self.choose_inputs(name, manifest, &options.inputs, &previous.inputs)?;
+        if let Some(queue) = &loaded.settings.queue {
+            self.crews.check(queue, manifest, &inputs).await?;
+        }
         let created = self.narrow_inputs(manifest, &mut inputs).await?;
         let wiring = Wiring { inputs, from_block: options.from.or(previous.from_block) };
         let mut report = json!({"name": name, "inputs": wiring.inputs, "params": loaded.settings.params});

@@ -113,6 +113,7 @@ impl Node {
                 json!({"first_block": shadow.schema.first_block(), "block": shadow.progress.number(), "head": shadow.length.checked_sub(1)}),
             );
         }
+        self.crews.report(&record.name, &mut report);
         report
     }
 

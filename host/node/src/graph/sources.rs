@@ -21,6 +21,7 @@ impl Node {
     pub async fn create_source(&self, name: &str, config: SourceConfig, paused: bool) -> Result<SourceRecord> {
         check_name(name)?;
         ensure!(self.store.stream(name).is_err(), weir_stream::Error::Exists(name.into()));
+        weir_sources::check_queue(&config, self.archives.place()).await?;
         let (config, schema) = match push::is_push(&config) {
             true => (config.clone(), push::schema(name, &config)?),
             false => weir_sources::prepare(config).await?,
@@ -44,7 +45,8 @@ impl Node {
             })
         } else {
             Task::spawn(Kind::Source, &name, &self.stop, |activity, cancel| {
-                weir_sources::run(weir_sources::Context { name: name.clone(), config, store, space, activity, cancel })
+                let (name, archives) = (name.clone(), Some(self.archives.clone()));
+                weir_sources::run(weir_sources::Context { name, config, store, space, archives, activity, cancel })
             })
         };
         self.sources.lock().insert(name, task.clone());

@@ -37,6 +37,7 @@ impl Node {
         // Checking a `fire-exec` source starts its program, which the running one would be in the way of.
         self.stop_source(name).await;
         let update = async {
+            weir_sources::check_queue(&config, self.archives.place()).await?;
             let (_, new) = weir_sources::prepare(config.clone()).await?;
             let old = self.store.stream(name)?.status().schema.clone();
             let (was, is) = (old.coverage.clone().unwrap_or_default(), new.coverage.unwrap_or_default());

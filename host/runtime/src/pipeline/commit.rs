@@ -166,7 +166,7 @@ impl Pipeline {
         std::mem::swap(&mut self.output, &mut old.output);
         let cut = self.output.switch_to(old.output, txn)?;
         txn.discard(old.build.space);
-        (self.notices, self.guide) = (old.notices, Default::default());
+        (self.notices, self.guide, self.remote) = (old.notices, Default::default(), Default::default());
         self.call.stop = old.call.stop;
         self.environment = old.environment;
         self.adopt_notices()?;

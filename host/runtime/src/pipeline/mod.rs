@@ -13,6 +13,7 @@ mod journal;
 mod lineup;
 mod merge;
 mod needs;
+mod remote;
 mod rollback;
 mod schema;
 mod stepping;
@@ -32,6 +33,8 @@ use journal::{Entry, Journal};
 use lineup::Lineup;
 pub use lineup::Range;
 use merge::{Guide, Merge, agreed_roots};
+use remote::Remote;
+pub use remote::{Assignment, Crew, Crews, Offer, RemoteSteps, StatelessRun};
 pub(crate) use schema::{notices_schema, output_schema};
 
 /// How much a pipeline does at a time. It changes speed and latency, and never a result.
@@ -103,6 +106,7 @@ pub struct Pipeline {
     halt: Option<Halt>,
     records: u64,
     committer: Committer,
+    remote: Remote,
 }
 
 impl Pipeline {
@@ -145,11 +149,15 @@ impl Pipeline {
             halt: None,
             records,
             committer,
+            remote: Remote::default(),
         })
     }
 
     /// Reads the inputs, applies their cuts, runs steps for a moment if `may_step`, and commits when due.
     pub fn turn(&mut self, may_step: bool) -> Result<Turn> {
+        if may_step && let Some(turn) = self.turn_remotely()? {
+            return Ok(turn);
+        }
         let start = Instant::now();
         match self.read_inputs()? {
             Reading::Stale => return self.flush().map(|()| Turn::Stale),

@@ -4,6 +4,7 @@
 //! The [`head`] is watched once for the source. A [`walker`] brings each stream up to it, with blocks from
 //! [`full`], or from [`logs`] and [`ranges`].
 
+mod backfill;
 mod call;
 mod client;
 mod convert;
@@ -13,6 +14,7 @@ mod head;
 mod health;
 mod hex;
 mod identity;
+mod job;
 mod json;
 mod logs;
 mod queries;
@@ -32,8 +34,11 @@ use weir_chain::evm::FilterSpec;
 use weir_chain::follow::{Follower, follow};
 use weir_stream::{Activity, Area, Stream};
 
+pub use backfill::catch_up;
 pub use call::EthCaller;
+pub use client::Fatal;
 pub use convert::{MODEL_VERSION, stored, timestamp};
+pub use job::{RANGE_JOB, RangeWorker, check_has_no_secret};
 
 use crate::feeds::Probe;
 use crate::phase::{Needs, mirror};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, bail};
-use futures::{StreamExt, stream};
+use futures::{Stream, StreamExt, stream};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -118,14 +118,9 @@ impl<L: Loader> Walker<L> {
         Ok(())
     }
 
-    /// The first block at or above a height.
+    /// See [`header_from`].
     pub async fn header_from(&self, number: u64) -> Result<Header> {
-        for height in number..=number + MAX_SKIPPED_HEIGHTS {
-            if let Some(header) = self.client.get(Call::block_at(height, false)).await? {
-                return Ok(header);
-            }
-        }
-        Err(lacking(number))
+        header_from(&self.client, number).await
     }
 
     /// Makes the endpoint's branch the canonical one, even if it is no longer than ours.
@@ -156,25 +151,11 @@ impl<L: Loader> Walker<L> {
         if self.is_racing { Ok(()) } else { self.follower.choose(&hash).map(drop) }
     }
 
-    /// Fetches several groups at once, and links their blocks in order.
+    /// Links the blocks at these heights, in order.
     async fn advance(&self, numbers: Range<u64>, final_number: Option<u64>) -> Result<()> {
-        let group = AtomicU64::new(1);
-        let mut next = numbers.start;
-        let groups = std::iter::from_fn(|| {
-            let heights = next..numbers.end.min(next + group.load(Ordering::Relaxed));
-            next = heights.end;
-            let loader = self.loader.clone();
-            let fetch = |heights: Range<u64>| async move { (heights.end, loader.by_number(heights).await) };
-            (!heights.is_empty()).then(|| AbortOnDropHandle::new(tokio::spawn(fetch(heights))))
-        });
-        let mut groups = stream::iter(groups).buffered(self.client.limits.concurrency);
+        let mut groups = std::pin::pin!(groups(self.loader.clone(), numbers, self.client.limits.concurrency));
         while let Some(fetched) = groups.next().await {
             let (end, blocks) = fetched?;
-            let blocks = blocks?;
-            let bytes = blocks.iter().filter_map(|(_, body)| body.as_ref()).map(|it| it.payload.len() + it.view.len());
-            let fitting = GROUP_BYTES * blocks.len() as u64 / (bytes.sum::<usize>() as u64).max(1);
-            let most = MAX_GROUP_BLOCKS.min(group.load(Ordering::Relaxed) * 2);
-            group.store(fitting.clamp(1, most), Ordering::Relaxed);
             // A height that is missing was skipped, or else the next block's parent link fetches it.
             for (header, body) in blocks {
                 self.link((follow::Header { final_number, ..header }, body)).await?;
@@ -186,6 +167,42 @@ impl<L: Loader> Walker<L> {
         }
         Ok(())
     }
+}
+
+/// The first block at or above a height.
+pub async fn header_from(client: &Client, number: u64) -> Result<Header> {
+    for height in number..=number + MAX_SKIPPED_HEIGHTS {
+        if let Some(header) = client.get(Call::block_at(height, false)).await? {
+            return Ok(header);
+        }
+    }
+    Err(lacking(number))
+}
+
+/// Fetches several groups of blocks at once. Each comes in order, with the height after it.
+pub fn groups<L: Loader>(
+    loader: Arc<L>,
+    numbers: Range<u64>,
+    concurrency: usize,
+) -> impl Stream<Item = Result<(u64, Vec<Loaded>)>> {
+    let (group, mut next) = (Arc::new(AtomicU64::new(1)), numbers.start);
+    let size = group.clone();
+    let groups = std::iter::from_fn(move || {
+        let heights = next..numbers.end.min(next + size.load(Ordering::Relaxed));
+        next = heights.end;
+        let loader = loader.clone();
+        let fetch = |heights: Range<u64>| async move { (heights.end, loader.by_number(heights).await) };
+        (!heights.is_empty()).then(|| AbortOnDropHandle::new(tokio::spawn(fetch(heights))))
+    });
+    stream::iter(groups).buffered(concurrency).map(move |fetched| {
+        let (end, blocks) = fetched?;
+        let blocks = blocks?;
+        let bytes = blocks.iter().filter_map(|(_, body)| body.as_ref()).map(|it| it.payload.len() + it.view.len());
+        let fitting = GROUP_BYTES * blocks.len() as u64 / (bytes.sum::<usize>() as u64).max(1);
+        let most = MAX_GROUP_BLOCKS.min(group.load(Ordering::Relaxed) * 2);
+        group.store(fitting.clamp(1, most), Ordering::Relaxed);
+        Ok((end, blocks))
+    })
 }
 
 pub fn lacking(number: u64) -> anyhow::Error {
