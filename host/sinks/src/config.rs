@@ -30,7 +30,7 @@ pub struct SinkOptions {
     /// Databases and Parquet: write the stream's table OLD as NEW. NEW alone names its first table
     #[arg(long = "table", value_name = "[OLD=]NEW")]
     pub tables: Vec<String>,
-    /// Databases and Parquet: continue the work of a sink that is gone for good, and lock that one out
+    /// Databases, Parquet and NATS: continue the work of a sink that is gone for good, and lock that one out
     #[arg(long)]
     pub take_over: bool,
     /// Parquet: close the files once they hold this much together [default: 128]
@@ -73,6 +73,7 @@ pub(crate) enum Kind {
     Postgres,
     Mongo,
     Parquet,
+    Nats,
     Webhook,
     Function,
 }
@@ -86,10 +87,11 @@ impl Kind {
             ("postgres" | "postgresql", _) => (Self::Postgres, spec),
             ("mongodb" | "mongodb+srv", _) => (Self::Mongo, spec),
             ("parquet", address) if !address.is_empty() => (Self::Parquet, address),
+            ("nats", _) => (Self::Nats, spec),
             ("webhook", address) => (Self::Webhook, address),
             ("function", address) => (Self::Function, address),
             _ => bail!(
-                "that is not a kind of sink\nhelp: use stdout, null, postgres://…, mongodb://…, parquet:DIR_OR_URL, webhook:URL or function:URL"
+                "that is not a kind of sink\nhelp: use stdout, null, postgres://…, mongodb://…, parquet:DIR_OR_URL, nats://…, webhook:URL or function:URL"
             ),
         })
     }
@@ -111,7 +113,7 @@ impl SinkOptions {
         for (flag, is_given, applies) in [
             ("--db-schema", self.db_schema.is_some(), kind == Kind::Postgres),
             ("--table", !self.tables.is_empty(), kind.has_tables()),
-            ("--take-over", self.take_over, kind.has_tables()),
+            ("--take-over", self.take_over, kind.has_tables() || kind == Kind::Nats),
             ("--file-mib", self.file_mib.is_some(), kind == Kind::Parquet),
             ("--flush-seconds", self.flush_seconds.is_some(), kind == Kind::Parquet),
             ("--header", !self.headers.is_empty(), is_http),
@@ -153,7 +155,7 @@ pub fn describe(config: &SinkConfig) -> String {
         Ok((Kind::Parquet, address)) if !address.contains("://") || !address.contains(['@', '?']) => spec.clone(),
         Ok((_, address)) if is_variable(address) => spec.clone(),
         Ok((kind, address)) => match (redact(address), kind) {
-            (hidden, Kind::Postgres | Kind::Mongo) if hidden == "…" => {
+            (hidden, Kind::Postgres | Kind::Mongo | Kind::Nats) if hidden == "…" => {
                 format!("{}://…", spec.split(':').next().unwrap_or_default())
             }
             (shown, _) => format!("{}{shown}", &spec[..spec.len() - address.len()]),

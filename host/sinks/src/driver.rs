@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
-use weir_stream::{Cursor, Error, Event, EventKind, Options, Parts, Phase, Start, Status};
+use weir_stream::{Area, Cursor, Error, Event, EventKind, Options, Parts, Phase, Start, Status};
 
 use crate::config::Kind;
 use crate::fault::{Fault, Outcome, Remedy, halt};
@@ -279,6 +279,16 @@ impl Driver<'_> {
 }
 
 impl Context {
+    /// Stores a value of the sink's own, durably.
+    pub(crate) fn keep(&self, area: Area, key: &[u8], value: Vec<u8>) -> Outcome {
+        let mut txn = self.stream.store().begin();
+        txn.put(area, self.space.key(key), value);
+        // Were this to run on after its caller was dropped, it could overwrite a reset that followed.
+        let is_multi_thread =
+            tokio::runtime::Handle::current().runtime_flavor() == tokio::runtime::RuntimeFlavor::MultiThread;
+        Ok(if is_multi_thread { tokio::task::block_in_place(|| txn.commit()) } else { txn.commit() }?)
+    }
+
     /// Adds to a counter that `weir status` shows.
     pub(crate) fn count(&self, name: &str, more: u64) {
         if more > 0 {

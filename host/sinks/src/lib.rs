@@ -9,6 +9,7 @@ mod driver;
 mod fault;
 mod http;
 mod mongo;
+mod nats;
 mod null;
 mod parquet;
 mod postgres;

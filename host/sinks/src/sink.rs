@@ -103,6 +103,7 @@ pub async fn connect(cx: &Context, schema: &Arc<Schema>) -> Outcome<Box<dyn Sink
         Kind::Postgres => Box::new(crate::postgres::Postgres::connect(cx, address, schema).await?),
         Kind::Mongo => Box::new(crate::mongo::Mongo::connect(cx, address, schema).await?),
         Kind::Parquet => Box::new(crate::parquet::Parquet::new(cx, address, schema)?),
+        Kind::Nats => Box::new(crate::nats::Nats::connect(cx, address, schema).await?),
         Kind::Webhook | Kind::Function => {
             Box::new(crate::http::Http::new(cx, address, schema, kind == Kind::Function)?)
         }

@@ -13,7 +13,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use weir_tests::sinks::{Mongo, Postgres, Readers, Receiver, S3};
+use weir_tests::sinks::{Mongo, Nats, Postgres, Readers, Receiver, S3};
 use weir_tests::{Node, json_lines, plugin, succeed, wait_for, weir};
 
 use crate::parquet::{download, ranges};
@@ -259,6 +259,25 @@ impl Destination for Http {
     fn is_final_only(&self) -> bool {
         self.kind == "webhook"
     }
+}
+
+impl Destination for Nats {
+    fn spec(&self, _: &str) -> String {
+        self.url()
+    }
+
+    fn restart(&mut self) {
+        Nats::restart(self);
+    }
+
+    fn rows(&self, stream: &str) -> Vec<Value> {
+        newest(changes(self.events(&format!("weir.{stream}"))))
+    }
+}
+
+#[test]
+fn nats() {
+    Nats::start().into_iter().for_each(conforms);
 }
 
 #[test]

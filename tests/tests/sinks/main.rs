@@ -6,6 +6,7 @@ mod driver;
 mod feed;
 mod http;
 mod mongo;
+mod nats;
 mod parquet;
 mod postgres;
 mod simulation;

@@ -88,7 +88,7 @@ pub enum Sink {
     /// Start delivering a stream
     Add {
         name: String,
-        /// stdout, null, postgres://…, mongodb://…, parquet:DIR_OR_URL, webhook:URL or function:URL
+        /// stdout, null, postgres://…, mongodb://…, parquet:DIR_OR_URL, nats://…, webhook:URL or function:URL
         spec: String,
         /// The stream to deliver
         #[arg(long, value_name = "STREAM")]

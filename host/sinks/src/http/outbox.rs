@@ -50,12 +50,7 @@ impl Outbox {
     }
 
     pub fn save(&self, cx: &Context) -> Outcome {
-        let mut txn = cx.stream.store().begin();
-        txn.put(Area::Blob, cx.space.key(KEY), self.encode_to_vec());
-        // Were this to run on after its caller was dropped, it could overwrite a reset that followed.
-        let is_multi_thread =
-            tokio::runtime::Handle::current().runtime_flavor() == tokio::runtime::RuntimeFlavor::MultiThread;
-        Ok(if is_multi_thread { tokio::task::block_in_place(|| txn.commit()) } else { txn.commit() }?)
+        cx.keep(Area::Blob, KEY, self.encode_to_vec())
     }
 
     pub fn position(&self) -> Outcome<Option<Cursor>> {
