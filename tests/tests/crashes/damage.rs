@@ -16,7 +16,7 @@ use weir_tests::{Node, json_lines, plugin, wait_for};
 use crate::load::HTTP;
 use crate::{copy_folder, files, journals, setting};
 
-const AREAS: [Area; 4] = [Area::Meta, Area::State, Area::Blob, Area::Log];
+const AREAS: [Area; 5] = [Area::Meta, Area::State, Area::Blob, Area::Log, Area::Changes];
 
 /// Overwrites one key in each area, and adds another.
 fn commit(store: &Store, round: u8, areas: &[Area], bytes: usize) {
@@ -100,11 +100,18 @@ fn a_flipped_bit_in_any_file_of_the_store_is_reported_or_harmless() {
 }
 
 #[test]
-fn a_missing_file_or_a_shortened_journal_is_reported() {
+fn a_missing_file_a_shortened_journal_or_a_huge_count_is_reported() {
     let folder = small_store();
     let length = used_length(&journals(folder.path())[0]);
     let shorten = |length| move |copy: &Path| fs::File::options().write(true).open(&journals(copy)[0])?.set_len(length);
-    let changes: [&dyn Fn(&Path) -> std::io::Result<()>; 6] = [
+    let claim_sections = |copy: &Path| {
+        let table = &files(&copy.join("store/keyspaces/1/tables"))[0];
+        let contents = fs::read(table)?.windows(4).rposition(|window| window == b"TOC!").unwrap();
+        flip(table, contents as u64 + 7, 7);
+        Ok(())
+    };
+    let changes: [&dyn Fn(&Path) -> std::io::Result<()>; 7] = [
+        &claim_sections,
         &shorten(length - 1),
         &shorten(0),
         &|copy| fs::remove_file(&journals(copy)[0]),

@@ -11,9 +11,11 @@ mod receipt;
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use bytes::Buf;
 use fjall::Database;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -25,6 +27,8 @@ pub(crate) use receipt::Receipt;
 const STORE: &str = "store";
 /// While this file is in the data folder, the store has never held a commit.
 const CREATING: &str = "creating";
+/// A table or a blob file has fewer than ten.
+const MAX_SECTIONS: u32 = 1000;
 
 /// A store that fjall may open.
 pub(crate) struct Recovery {
@@ -116,6 +120,22 @@ fn check_manifests(store: &Path) -> Result<()> {
         if !rest.starts_with(&xxh3_128(&read(&manifest)?).to_le_bytes()) {
             return Err(damaged(&manifest, "has the wrong checksum"));
         }
+        for entry in ["tables", "blobs"].iter().flat_map(|kind| fs::read_dir(folder.join(kind))).flatten() {
+            let path = entry?.path();
+            if count_sections(&path).is_ok_and(|count| count > Some(MAX_SECTIONS)) {
+                return Err(damaged(&path, "has a broken table of contents"));
+            }
+        }
     }
     Ok(())
+}
+
+/// fjall allocates for this count before it compares any checksum. A file that a crash left unfinished has none.
+fn count_sections(path: &Path) -> io::Result<Option<u32>> {
+    let (file, mut trailer, mut contents) = (File::open(path)?, [0; 38], [0; 8]);
+    file.read_exact_at(&mut trailer, file.metadata()?.len().saturating_sub(38))?;
+    // Two versions and a checksum lie before the offset.
+    let Some(mut offset) = trailer.strip_prefix(b"SFA!").map(|rest| &rest[18..]) else { return Ok(None) };
+    file.read_exact_at(&mut contents, offset.get_u64_le())?;
+    Ok(contents.strip_prefix(b"TOC!").map(|mut count| count.get_u32_le()))
 }
