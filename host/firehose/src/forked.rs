@@ -60,7 +60,14 @@ pub(crate) fn find(stream: &Stream, hash: &[u8]) -> Result<Option<Message>> {
 }
 
 pub(crate) fn expire(stream: &Stream) -> Result<()> {
-    let oldest = stream.status().finality.mark.number().unwrap_or(0).saturating_sub(KEPT_BLOCKS);
+    let status = stream.status();
+    let mut oldest = status.finality.mark.number().unwrap_or(0).saturating_sub(KEPT_BLOCKS);
+    // No reader can go on from below what pruning has left. If it has just moved again, the next call will do.
+    if status.first > 0
+        && let Ok(Some(first)) = stream.message(status.first, Parts::View)
+    {
+        oldest = oldest.max(first.mark.number().unwrap_or(0));
+    }
     delete_below(stream.store(), stream.name(), oldest)
 }
 

@@ -268,7 +268,13 @@ fn pruning_deletes_the_bundles_that_it_has_passed() {
 }
 
 #[test]
-fn a_forked_block_is_kept_for_fifty_thousand_blocks() {
+fn a_forked_block_is_kept_for_fifty_thousand_blocks_or_until_pruning_passes_it() {
+    forked_block_is_kept(&[(50_003, 1, true), (50_004, 1, false)]);
+    forked_block_is_kept(&[(1000, 1, true), (2000, 1, true), (3000, 3, false)]);
+}
+
+/// Each stage is the next block, the first sequence to keep, and whether block 3 is then still there.
+fn forked_block_is_kept(stages: &[(u64, u64, bool)]) {
     use weir_firehose::pb::firehose::single_block_request::{BlockHashAndNumber, Reference};
     let rig = Rig::new(None, 0);
     let (stream, archives) = rig.open();
@@ -281,8 +287,9 @@ fn a_forked_block_is_kept_for_fifty_thousand_blocks() {
     // With a pruned front nothing is merged, which would take long over so wide a gap.
     writer.prune(1).unwrap();
     let server = serve(weir_firehose::server::add_services(Default::default(), stream.store().clone(), None));
-    for (head, is_kept) in [(50_003, true), (50_004, false)] {
+    for &(head, first, is_kept) in stages {
         MAIN.append(&mut writer, head..head + 1);
+        writer.prune(first).and_then(|()| writer.commit()).unwrap();
         archives.catch_up().unwrap();
         let orphan = Reference::BlockHashAndNumber(BlockHashAndNumber { num: 3, hash: MAIN.id(3) });
         assert_eq!(Client::new(&server.address).fetch(orphan).is_ok(), is_kept);
