@@ -44,6 +44,13 @@ fn status_field(node: &Node, name: &str) -> f64 {
     line.split_whitespace().next().unwrap().parse().unwrap()
 }
 
+/// Less those of the store's tables, of which fjall keeps up to 900 open, and which so follow the store's size.
+fn descriptors(node: &Node) -> f64 {
+    let (tables, open) = (node.data_dir().join("store/keyspaces"), fs::read_dir(format!("/proc/{}/fd", node.pid())));
+    let targets = open.unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+    targets.filter(|target| !(target.starts_with(&tables) && target.exists())).count() as f64
+}
+
 fn disk_mib(paths: Vec<PathBuf>) -> f64 {
     paths.iter().filter_map(|path| path.metadata().ok()).map(|file| file.blocks() as f64 / 2048.0).sum()
 }
@@ -69,7 +76,7 @@ fn sample(node: &Node, with_recovery: bool) -> Sample {
     assert!(peak <= MEMORY_CAP_MIB, "the node has used {peak:.0} MiB");
     [
         Some(status_field(node, "VmRSS:") / 1024.0),
-        Some(fs::read_dir(format!("/proc/{}/fd", node.pid())).unwrap().count() as f64),
+        Some(descriptors(node)),
         Some(status_field(node, "Threads:")),
         Some(disk_mib(journals(&node.data_dir()))),
         Some(disk_mib(files(&node.data_dir().join("store")))),
