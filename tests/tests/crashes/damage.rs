@@ -11,7 +11,7 @@ use rand::{RngExt, SeedableRng};
 use serde_json::Value;
 use tempfile::TempDir;
 use weir_stream::{Area, Error, Store};
-use weir_tests::{Node, json_lines, plugin, wait_for};
+use weir_tests::{Node, json_lines, plugin, succeed, wait_for, weir};
 
 use crate::load::HTTP;
 use crate::{copy_folder, files, journals, setting};
@@ -214,6 +214,34 @@ fn a_damaged_blob_file_fails_its_readers_and_damaged_state_halts_its_plugin() {
     let error = wait_for("the plugin to stop", || node.part("plugins", "subject")["error"].as_str().map(String::from));
     assert!(error.contains("the store is damaged"), "{error}");
     assert_eq!(node.info("subject")["head"], 0);
+}
+
+#[test]
+fn a_flipped_bit_in_compiled_code_has_it_compiled_again() {
+    let cache = TempDir::new().unwrap();
+    let run = || {
+        let data = TempDir::new().unwrap();
+        let mut command = weir(data.path());
+        command.args(["run", &plugin("erc20_transfers"), "--source", "demo:interval=0,reorgs=0", "--to", "5"]);
+        let events = json_lines(&succeed(command.env("WEIR_CACHE_DIR", cache.path())));
+        events.into_iter().filter_map(|event| event.get("records").cloned()).collect::<Vec<_>>()
+    };
+    let sound = run();
+    let path = files(cache.path())
+        .into_iter()
+        .find(|path| path.extension().is_none() && path.starts_with(cache.path().join("compiled/modules")))
+        .unwrap();
+    // A place where the file still unpacks, and only a checksum can tell.
+    let mut damaged = fs::read(&path).unwrap();
+    let is_subtle = |offset: &usize| {
+        let mut unchecked = damaged[..damaged.len() - 4].to_vec();
+        (unchecked[4], unchecked[*offset]) = (unchecked[4] & !0b100, unchecked[*offset] ^ 1);
+        zstd::decode_all(&unchecked[..]).is_ok()
+    };
+    let offset = (damaged.len() / 8..damaged.len() / 4).find(is_subtle).unwrap();
+    damaged[offset] ^= 1;
+    fs::write(&path, &damaged).unwrap();
+    assert!(sound.len() == 5 && run() == sound && fs::read(&path).unwrap() != damaged);
 }
 
 #[test]

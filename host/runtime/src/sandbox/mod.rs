@@ -1,6 +1,7 @@
 //! The WebAssembly sandbox: compiling modules, and running each step in a fresh pooled instance.
 
 mod bindings;
+mod cache;
 mod host;
 mod instance;
 mod wasi;
@@ -10,10 +11,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use wasmparser::Parser;
 use wasmtime::component::{Component, Linker};
-use wasmtime::{Cache, CacheConfig, Config, Enabled, PoolingAllocationConfig, WasmBacktraceDetails};
+use wasmtime::{Cache, Config, Enabled, PoolingAllocationConfig, WasmBacktraceDetails};
 
 use crate::{Loader, Program, Settings};
 use host::Host;
@@ -30,6 +31,7 @@ const REBUILD: &str = "help: build it with weir-sdk for wasm32-wasip2, or agains
 pub struct Engine {
     engine: wasmtime::Engine,
     linker: Linker<Box<Host>>,
+    cache: Option<Cache>,
 }
 
 impl Engine {
@@ -58,12 +60,8 @@ impl Engine {
             .cranelift_nan_canonicalization(true)
             .relaxed_simd_deterministic(true)
             .wasm_backtrace_details(WasmBacktraceDetails::Enable);
-        if let Some(folder) = cache {
-            let mut cache = CacheConfig::new();
-            cache.with_directory(std::path::absolute(folder)?);
-            let cache = Cache::new(cache).map_err(anyhow::Error::from);
-            config.cache(Some(cache.with_context(|| format!("cannot use {} as the compile cache", folder.display()))?));
-        }
+        let cache = cache.map(cache::open).transpose()?;
+        config.cache(cache.clone());
         let engine = wasmtime::Engine::new(&config)?;
         let weak = engine.weak();
         std::thread::Builder::new().name("weir-clock".into()).spawn(move || {
@@ -74,7 +72,7 @@ impl Engine {
         let mut linker = Linker::new(&engine);
         wasi::add_to_linker(&mut linker)?;
         host::add_to_linker(&mut linker)?;
-        Ok(Self { engine, linker })
+        Ok(Self { engine, linker, cache })
     }
 }
 
@@ -84,6 +82,7 @@ impl Loader for Engine {
         let component = Component::from_binary(&self.engine, &as_component(module)?).map_err(|error| {
             anyhow!("it is not a valid module: {error:#}\nhelp: the file may be cut short; build it again")
         })?;
+        self.cache.iter().for_each(cache::add_checksums);
         let pre = self
             .linker
             .instantiate_pre(&component)
