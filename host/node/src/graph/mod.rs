@@ -18,6 +18,7 @@ mod wiring;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
@@ -136,12 +137,12 @@ impl Node {
             self.start_sink(record, None, false)?;
         }
         self.collect_garbage();
-        self.start_upkeep();
         Ok(())
     }
 
-    /// Looks after the archive until the node stops. With `merge`, final blocks move there.
+    /// Looks after the store and the archive until the node stops. With `merge`, final blocks move there.
     pub fn start_archiving(&self, merge: bool) {
+        self.start_upkeep();
         tokio::spawn(self.stop.clone().run_until_cancelled_owned(self.archives.clone().run(merge)));
     }
 
@@ -153,12 +154,17 @@ impl Node {
             .flat_map(|tasks| std::mem::take(&mut *tasks.lock()).into_values())
             .collect();
         let plugins = std::mem::take(&mut *self.plugins.lock());
-        for task in tasks {
-            task.stop().await;
-        }
-        for plugin in plugins.into_values() {
-            plugin.stop().await;
-        }
+        let stopped = async {
+            for task in tasks {
+                task.stop().await;
+            }
+            for plugin in plugins.into_values() {
+                plugin.stop().await;
+            }
+        };
+        // A commit that waits for room never returns once fjall's own threads have failed.
+        let patience = if self.store.failure().is_some() { Duration::from_secs(5) } else { Duration::MAX };
+        let _ = tokio::time::timeout(patience, stopped).await;
     }
 
     pub async fn execute(&self, command: Command, module: Bytes) -> Result<Value> {
