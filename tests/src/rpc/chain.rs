@@ -171,6 +171,7 @@ impl Upstream for Chain {
         let receipts = |number| (0..(self.transactions)(number)).map(|index| self.receipt(number, index)).collect();
         let result = match call.method.as_str() {
             "eth_chainId" => Some(quantity(self.id)),
+            "eth_blockNumber" => Some(quantity(self.head)),
             "eth_getBlockByNumber" | "eth_getBlockByHash" => {
                 self.find(subject)?.map(|number| self.block(number, call.params[1] == true))
             }

@@ -1,5 +1,9 @@
 //! `logs` detail: ranges, their completeness, filters, and what it all costs in calls.
 
+use std::collections::HashSet;
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use weir_sources::{Detail, SourceOptions};
 use weir_tests::rpc::{Chain, Finalized, Proxy, Reply, Source, TOKEN, TRANSFER, Upstream, bytes, refusal};
@@ -33,7 +37,9 @@ fn r1_a_refused_range_is_split_and_later_widened() {
         assert_level(&mut source, &proxy);
 
         let mut served: Vec<_> = proxy.ranges().into_iter().filter(|range| !is_refused(*range)).collect();
-        served.sort();
+        // The end of a range is asked for again, after its last log.
+        served.sort_by_key(|(first, last)| (*last, *first));
+        served.dedup_by_key(|(_, last)| *last);
         assert!(served.windows(2).all(|pair| pair[0].1 + 1 == pair[1].0), "no overlap: {served:?}");
         assert!(served.iter().any(|range| width(*range) > 1000), "it widens: {served:?}");
     }
@@ -121,6 +127,33 @@ fn r5_a_node_whose_logs_trail_its_blocks_is_waited_for() {
 }
 
 #[test]
+fn r5_a_gateway_that_splits_batches_over_a_node_far_behind_loses_no_log() {
+    std::thread::scope(|scope| {
+        // The node joins once the backfill has begun, so that no check at the start can find it.
+        for (seed, share) in (0..12).zip([0.03, 0.05, 0.1].into_iter().cycle()) {
+            scope.spawn(move || {
+                let proxy =
+                    Proxy::start(Chain { transactions: |number| (number % 30 == 7).into(), ..Chain::new(3100) });
+                let (mut random, mut has_joined) = (StdRng::seed_from_u64(seed), false);
+                proxy.on_call(move |call, chain| match call.range() {
+                    Some(range) if width(range) > 100 => Err(refusal(-32602, "the block range is too wide")),
+                    range => {
+                        has_joined |= range.is_some();
+                        chain.at(if has_joined && random.random_bool(share) { 5 } else { chain.head }).answer(call)
+                    }
+                });
+                // One request at a time, so that a seed decides which calls the node gets.
+                let options =
+                    SourceOptions { rpc_concurrency: Some(1), rpc_poll_ms: None, ..bounded(Detail::Logs, 0, 3000) };
+                let mut source = follow(&[proxy.spec()], options);
+                source.ended().unwrap();
+                assert_level(&mut source, &proxy);
+            });
+        }
+    });
+}
+
+#[test]
 fn r7_receipts_decide_when_logs_are_empty_whatever_the_bloom() {
     let blooms =
         [None, Some(json!("0x")), Some(json!(format!("0x{:0512x}", 0))), Some(json!(format!("0x{:f>512}", "")))];
@@ -188,7 +221,11 @@ fn long_address_lists_stay_within_what_nodes_take() {
         let mut want = proxy.with(|chain| chain.stored_logs(1, 15));
         want.retain(|log| log.index == 1);
         assert_same(&source.logs(), &want);
-        assert_eq!(proxy.ranges().len(), calls_per_range);
+        let lists = proxy.calls("eth_getLogs").into_iter().filter(|call| call.range().is_some());
+        assert_eq!(
+            HashSet::<_>::from_iter(lists.map(|call| call.params[0]["address"].to_string())).len(),
+            calls_per_range
+        );
         let listed = |call: &weir_tests::rpc::Call| call.params[0]["address"].as_array().map_or(0, Vec::len);
         assert!(proxy.calls("eth_getLogs").iter().all(|call| listed(call) <= 1000));
     }
@@ -196,7 +233,7 @@ fn long_address_lists_stay_within_what_nodes_take() {
 
 #[test]
 fn calls_for_a_rare_contract_grow_with_matches_and_ranges() {
-    for (cap, timed_logs, most_calls) in [(None, true, 40), (None, false, 140), (Some(10_000), true, 260)] {
+    for (cap, timed_logs, most_calls) in [(None, true, 80), (None, false, 180), (Some(10_000), true, 400)] {
         let calls = weir_tests::rpc::rare_contract_calls(cap, timed_logs);
         assert!(calls <= most_calls, "{calls} calls with a cap of {cap:?}");
     }

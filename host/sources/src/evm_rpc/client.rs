@@ -32,8 +32,6 @@ pub struct Fatal(pub String);
 
 pub struct Answers<T> {
     pub answers: Vec<Answer<T>>,
-    /// They came in one reply, and so from one node.
-    pub together: bool,
     /// The endpoint that answered last.
     pub endpoint: usize,
     pub bytes: usize,
@@ -117,7 +115,7 @@ impl Client {
     pub async fn batch<T: Reply>(&self, calls: &[Call], can_split: bool) -> Result<Answers<T>> {
         let most_bytes = if can_split { MAX_RANGE_REPLY_BYTES } else { MAX_REPLY_BYTES };
         let mut answers: Vec<Option<Answer<T>>> = calls.iter().map(|_| None).collect();
-        let (mut replies, mut bytes, mut last) = (0, 0, 0);
+        let (mut bytes, mut last) = (0, 0);
         let (mut failures, mut doubts, mut most_calls) = (0, 0, usize::MAX);
         while answers.iter().any(Option::is_none) {
             let slot = self.acquire().await?;
@@ -136,7 +134,7 @@ impl Client {
 
             let refusal = match outcome {
                 Ok(exchange) => {
-                    (replies, bytes) = (replies + 1, bytes + exchange.bytes);
+                    bytes += exchange.bytes;
                     let mut has_doubt = false;
                     for (index, answer) in open.into_iter().zip(exchange.answers) {
                         let is_doubtful = doubts + 1 < TRIES && matches!(&answer, Some(Err(it)) if self.may_pass(it));
@@ -172,7 +170,7 @@ impl Client {
                 _ => most_calls = open.len() / 2,
             }
         }
-        Ok(Answers { answers: answers.into_iter().flatten().collect(), together: replies == 1, endpoint: last, bytes })
+        Ok(Answers { answers: answers.into_iter().flatten().collect(), endpoint: last, bytes })
     }
 
     fn may_pass(&self, refusal: &Refusal) -> bool {

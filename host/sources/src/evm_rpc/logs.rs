@@ -18,6 +18,7 @@ use weir_chain::follow::Body;
 use zerocopy::FromZeros;
 
 use super::client::Client;
+use super::doubt::Doubt;
 use super::endpoint::Call;
 use super::head::Head;
 use super::hex::{Hash, Quantity};
@@ -127,8 +128,7 @@ pub struct LogsLoader {
     pub blocks: Arc<BlockLogs>,
     pub queries: Vec<String>,
     pub sizer: Mutex<ranges::Sizer>,
-    /// Nodes at different heights have been seen behind one URL.
-    pub is_uneven: AtomicBool,
+    pub doubt: Doubt,
     /// A single block has been refused, and that has been logged.
     pub has_warned: AtomicBool,
     matcher: Matcher,
@@ -138,7 +138,7 @@ impl LogsLoader {
     pub fn new(blocks: Arc<BlockLogs>, spec: &FilterSpec) -> Self {
         let queries = queries(spec);
         let sizer = ranges::Sizer::new(queries.iter().any(String::is_empty)).into();
-        Self { blocks, queries, sizer, is_uneven: false.into(), has_warned: false.into(), matcher: Matcher::new(spec) }
+        Self { blocks, queries, sizer, doubt: Doubt::default(), has_warned: false.into(), matcher: Matcher::new(spec) }
     }
 
     pub fn is_unfiltered(&self) -> bool {

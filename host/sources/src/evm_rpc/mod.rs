@@ -8,6 +8,7 @@ mod backfill;
 mod call;
 mod client;
 mod convert;
+mod doubt;
 mod endpoint;
 mod full;
 mod head;

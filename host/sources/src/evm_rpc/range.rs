@@ -1,8 +1,8 @@
 //! Fetches the logs of one range of final blocks, with evidence that none is missing.
 //!
-//! A node that is behind answers for the blocks it has and says nothing of the rest. So a reply is complete only
-//! through its last log, unless a *witness*, the range's last header, came in the same batch and so from the
-//! same node. Without one, the rest of the range is asked for again until several replies add nothing.
+//! A node that is behind answers for the blocks it has and says nothing of the rest, so a reply is complete only
+//! through its last log. A *witness*, the range's last header, proves the rest if the same node answered the whole
+//! batch. A gateway may send each call its own way, so the rest is also asked for until enough replies add nothing.
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering;
@@ -14,7 +14,8 @@ use weir_abi::evm::Builder;
 use weir_chain::follow::Body;
 use weir_stream::Mark;
 
-use super::endpoint::Call;
+use super::doubt::AGREEING_IN_TRUST;
+use super::endpoint::{Answer, Call};
 use super::health::backoff;
 use super::hex::{Either, Quantity};
 use super::json::{Header, Log, Outline, micros};
@@ -22,17 +23,14 @@ use super::logs::{LogsLoader, body, looks_capped};
 use super::refusal::Cause;
 use super::walker::{MAX_SKIPPED_HEIGHTS, lacking};
 
-/// How many replies must agree on a stretch with no logs: when the witness came apart from them,
-/// and once nodes at different heights have been seen behind the URL.
-const AGREEING_APART: u32 = 2;
-const AGREEING_UNEVEN: u32 = 6;
 /// How often a missing witness is waited for, and how often before the next height is tried.
 const WITNESS_TRIES: u32 = 6;
 const TRIES_PER_HEIGHT: u32 = 2;
 const QUERIES_PER_REQUEST: usize = 8;
 /// How far back a block with logs is looked for, and how often `eth_getLogs` is asked for one of them.
 const SAMPLE_BLOCKS: u64 = 8;
-const SAMPLES: usize = 4;
+const SAMPLES: usize = 16;
+const HEIGHT_SAMPLES: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Span {
@@ -53,6 +51,24 @@ pub struct Stretch {
     pub through: Mark,
     /// The size of the replies.
     pub bytes: usize,
+    /// More than a tenth of it rests on no node having been seen to lag.
+    pub is_trusted: bool,
+}
+
+/// What is left to prove of one query.
+struct Tail<'a> {
+    query: &'a str,
+    /// The first block after its last log.
+    first: u64,
+    /// How many replies have had no log from there on.
+    agreeing: u32,
+}
+
+enum Listed {
+    Logs(Vec<Log>),
+    /// The node says that it lacks the blocks.
+    Behind,
+    TooMuch,
 }
 
 struct Fetch<'a> {
@@ -63,6 +79,7 @@ struct Fetch<'a> {
     witness: Option<Header>,
     logs: Vec<Log>,
     bytes: usize,
+    is_trusted: bool,
 }
 
 /// Checks that whatever answers `eth_getLogs` has the logs of the blocks near `last`. A witness cannot show that
@@ -81,11 +98,19 @@ pub async fn check_index(loader: &LogsLoader, last: u64) -> Result<()> {
     let sample = logs_call(number, number, &format!(r#","address":["{}"]"#, log.address));
     let answers = blocks.client.all::<Vec<IgnoredAny>>(&vec![sample; SAMPLES]).await?;
     let empty = answers.iter().filter(|answer| matches!(answer, Ok(Some(logs)) if logs.is_empty())).count();
-    loader.is_uneven.fetch_or(empty > 0, Ordering::Relaxed);
     ensure!(
         empty < SAMPLES,
         "eth_getLogs finds nothing in block {number}, which has logs\nhelp: wait for the node to index them, or add another endpoint"
     );
+    loader.doubt.observe(empty, SAMPLES);
+    Ok(())
+}
+
+/// Looks for a node that has not reached block `number`.
+pub async fn check_heights(loader: &LogsLoader, number: u64) -> Result<()> {
+    let heights = loader.blocks.client.all::<Quantity>(&vec![Call::new("eth_blockNumber", ""); HEIGHT_SAMPLES]).await?;
+    let lagging = heights.iter().filter(|height| matches!(height, Ok(Some(height)) if height.0 < number)).count();
+    loader.doubt.observe(lagging, HEIGHT_SAMPLES);
     Ok(())
 }
 
@@ -95,7 +120,8 @@ fn logs_call(first: u64, last: u64, query: &str) -> Call {
 
 /// `None` if the endpoint wants a smaller range.
 pub async fn fetch(loader: &LogsLoader, span: Span) -> Result<Option<Stretch>> {
-    let mut fetch = Fetch { loader, span, witness_at: span.last, witness: None, logs: Vec::new(), bytes: 0 };
+    let mut fetch =
+        Fetch { loader, span, witness_at: span.last, witness: None, logs: Vec::new(), bytes: 0, is_trusted: false };
     for queries in loader.queries.chunks(QUERIES_PER_REQUEST) {
         if !fetch.gather(queries).await? {
             return if span.blocks() > 1 { Ok(None) } else { fetch.whole_block().await.map(Some) };
@@ -107,12 +133,22 @@ pub async fn fetch(loader: &LogsLoader, span: Span) -> Result<Option<Stretch>> {
 impl Fetch<'_> {
     /// Says whether the endpoint took the range.
     async fn gather(&mut self, queries: &[String]) -> Result<bool> {
-        let (client, last) = (&self.loader.blocks.client, self.span.last);
-        // Each query, the first block that it is unproven for, and how many replies have said no more.
-        let mut open: Vec<(&String, u64, u32)> = queries.iter().map(|query| (query, self.span.first, 0)).collect();
+        let Some(lists) = self.witnessed(queries).await? else { return Ok(false) };
+        let mut tails = Vec::new();
+        for (query, logs) in queries.iter().zip(lists) {
+            let mut tail = Tail { query, first: self.span.first, agreeing: 0 };
+            self.take(&mut tail, vec![logs])?;
+            tails.push(tail);
+        }
+        self.confirm(tails).await
+    }
+
+    /// Each query's logs, from a request that had the witness too. `None` if the endpoint wants a smaller range.
+    async fn witnessed(&mut self, queries: &[String]) -> Result<Option<Vec<Vec<Log>>>> {
+        let (client, Span { first, last }) = (&self.loader.blocks.client, self.span);
         let mut misses = 0;
-        while !open.is_empty() {
-            let calls = open.iter().map(|(query, first, _)| logs_call(*first, last, query));
+        loop {
+            let calls = queries.iter().map(|query| logs_call(first, last, query));
             let calls: Vec<Call> = [Call::block_at(self.witness_at, false)].into_iter().chain(calls).collect();
             let reply = client.batch::<Either<Header, Vec<Log>>>(&calls, self.span.blocks() > 1).await?;
             let mut answers = reply.answers.into_iter();
@@ -121,50 +157,98 @@ impl Fetch<'_> {
             let witness = witness.ok().flatten().and_then(Either::object).filter(|it| it.number.0 == self.witness_at);
             let mut lists = Vec::new();
             for answer in answers {
-                lists.push(match answer {
-                    Err(it) if matches!(it.cause, Cause::NoBlock | Cause::SkippedHeight) => None,
-                    Err(refusal) => {
-                        if self.span.blocks() == 1 && !self.loader.has_warned.swap(true, Ordering::Relaxed) {
-                            tracing::warn!("eth_getLogs is refused for block {last} alone, so such blocks are fetched whole: {refusal}");
-                        }
-                        return Ok(false);
-                    }
-                    Ok(list) => list.and_then(Either::list),
-                });
-            }
-            let (Some(witness), Some(lists)) = (witness, lists.into_iter().collect::<Option<Vec<_>>>()) else {
-                if witness.is_some() && self.span.blocks() == 1 {
-                    return Ok(false);
+                match self.listed(answer.map(|list| list.and_then(Either::list))) {
+                    Listed::Logs(logs) => lists.push(logs),
+                    Listed::Behind => {}
+                    Listed::TooMuch => return Ok(None),
                 }
-                self.miss(is_skipped, witness.is_none(), &mut misses, reply.endpoint).await?;
-                continue;
-            };
-            if lists.iter().any(|list| looks_capped(list.len())) {
-                return Ok(false);
             }
-            if misses % TRIES_PER_HEIGHT > 0 {
-                self.loader.is_uneven.store(true, Ordering::Relaxed);
-            }
-            (self.witness, self.bytes) = (Some(witness), self.bytes + reply.bytes);
-            for ((_, first, agreeing), mut logs) in open.iter_mut().zip(lists) {
-                logs.retain(|log| log.removed != Some(true));
-                let is_inside = |log: &Log| (*first..=last).contains(&log.block_number.0);
-                ensure!(logs.iter().all(is_inside), "eth_getLogs answered with logs from outside its range");
-                if let Some(highest) = logs.iter().map(|log| log.block_number.0).max() {
-                    self.loader.is_uneven.fetch_or(*agreeing > 0, Ordering::Relaxed);
-                    (*first, *agreeing) = (highest + 1, 0);
+            if witness.is_some() && lists.len() == queries.len() {
+                if misses % TRIES_PER_HEIGHT > 0 {
+                    self.loader.doubt.raise();
                 }
-                *agreeing += 1;
-                if self.logs.is_empty() { self.logs = logs } else { self.logs.append(&mut logs) }
+                (self.witness, self.bytes) = (witness, self.bytes + reply.bytes);
+                return Ok(Some(lists));
+            } else if witness.is_some() && self.span.blocks() == 1 {
+                return Ok(None);
             }
-            let needed = match (self.loader.is_uneven.load(Ordering::Relaxed), reply.together) {
-                (true, _) => AGREEING_UNEVEN,
-                (false, true) => 1,
-                (false, false) => AGREEING_APART,
-            };
-            open.retain(|(_, first, agreeing)| *first <= last && *agreeing < needed);
+            self.miss(is_skipped, witness.is_none(), &mut misses, reply.endpoint).await?;
         }
-        Ok(true)
+    }
+
+    /// Asks for the tails again until enough replies add nothing. Says whether the endpoint took them.
+    async fn confirm(&mut self, mut tails: Vec<Tail<'_>>) -> Result<bool> {
+        let (client, last) = (&self.loader.blocks.client, self.span.last);
+        let mut misses = 0;
+        loop {
+            let needed = self.loader.doubt.agreeing();
+            tails.retain(|tail| tail.first <= last);
+            let is_long = |tail: &Tail<'_>| last + 1 - tail.first > self.span.blocks() / 10;
+            self.is_trusted |= needed == AGREEING_IN_TRUST && tails.iter().any(is_long);
+            tails.retain(|tail| tail.agreeing < needed);
+            if tails.is_empty() {
+                return Ok(true);
+            }
+            // Few at first, since each brings all the logs that an earlier reply left out.
+            let copies = |tail: &Tail<'_>| tail.agreeing.min(needed - tail.agreeing) as usize;
+            let calls = tails.iter().flat_map(|tail| vec![logs_call(tail.first, last, tail.query); copies(tail)]);
+            let reply = client.batch::<Vec<Log>>(&calls.collect::<Vec<_>>(), self.span.blocks() > 1).await?;
+            let (mut answers, mut is_answered) = (reply.answers.into_iter(), false);
+            for tail in &mut tails {
+                let mut lists = Vec::new();
+                for answer in answers.by_ref().take(copies(tail)) {
+                    match self.listed(answer) {
+                        Listed::Logs(logs) => lists.push(logs),
+                        Listed::Behind => {}
+                        Listed::TooMuch => return Ok(false),
+                    }
+                }
+                is_answered |= !lists.is_empty();
+                self.take(tail, lists)?;
+            }
+            if !is_answered {
+                self.miss(false, false, &mut misses, reply.endpoint).await?;
+            }
+        }
+    }
+
+    fn listed(&self, answer: Answer<Vec<Log>>) -> Listed {
+        match answer {
+            Ok(Some(logs)) if looks_capped(logs.len()) => Listed::TooMuch,
+            Ok(logs) => logs.map_or(Listed::Behind, Listed::Logs),
+            Err(it) if matches!(it.cause, Cause::NoBlock | Cause::SkippedHeight) => Listed::Behind,
+            Err(refusal) => {
+                if self.span.blocks() == 1 && !self.loader.has_warned.swap(true, Ordering::Relaxed) {
+                    let block = self.span.last;
+                    tracing::warn!(
+                        "eth_getLogs is refused for block {block} alone, so such blocks are fetched whole: {refusal}"
+                    );
+                }
+                Listed::TooMuch
+            }
+        }
+    }
+
+    /// Keeps the longest of these answers for a tail, and counts those that agree with it.
+    fn take(&mut self, tail: &mut Tail<'_>, mut lists: Vec<Vec<Log>>) -> Result<()> {
+        lists.iter_mut().for_each(|logs| logs.retain(|log| log.removed != Some(true)));
+        lists.sort_by_key(Vec::len);
+        let Some(mut logs) = lists.pop() else { return Ok(()) };
+        let is_inside = |log: &Log| (tail.first..=self.span.last).contains(&log.block_number.0);
+        ensure!(logs.iter().all(is_inside), "eth_getLogs answered with logs from outside its range");
+        if let Some(highest) = logs.iter().map(|log| log.block_number.0).max() {
+            if tail.agreeing > 0 {
+                self.loader.doubt.raise();
+            }
+            (tail.first, tail.agreeing) = (highest + 1, 0);
+        }
+        tail.agreeing += 1 + lists.iter().filter(|other| other.len() == logs.len()).count() as u32;
+        if self.logs.is_empty() {
+            self.logs = logs
+        } else {
+            self.logs.append(&mut logs)
+        }
+        Ok(())
     }
 
     /// The node is behind, or the chain has no block at the witness's height.
@@ -198,7 +282,7 @@ impl Fetch<'_> {
             let (header, body) = self.loader.load(&self.loader.blocks.fetch(through.hash).await?);
             blocks.extend(body.map(|body| (header.mark(), body)));
         }
-        Ok(Stretch { blocks, through: through.link().mark(), bytes: 0 })
+        Ok(Stretch { blocks, through: through.link().mark(), bytes: 0, is_trusted: false })
     }
 
     /// The last block at or below the end of the range, reached from the witness by parent links.
@@ -225,6 +309,10 @@ impl Fetch<'_> {
 
     async fn finish(mut self) -> Result<Stretch> {
         let through = self.last_header().await?;
+        if self.witness_at > self.span.last && through.number.0 == self.span.last {
+            // What was taken for a skipped height was a node that is behind.
+            self.loader.doubt.raise();
+        }
         if self.loader.is_unfiltered() {
             self.fill_gaps(through.number.0).await?;
         }
@@ -253,7 +341,7 @@ impl Fetch<'_> {
             let mark = Mark::of_block(number.0, hash.0.to_vec(), micros(timestamp.0));
             blocks.push((mark, body(&mut builder, logs, timestamp)));
         }
-        Ok(Stretch { blocks, through: through.link().mark(), bytes: self.bytes })
+        Ok(Stretch { blocks, through: through.link().mark(), bytes: self.bytes, is_trusted: self.is_trusted })
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use anyhow::Result;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::doubt::AGREEING_IN_TRUST;
 use super::head::Head;
 use super::logs::LogsLoader;
 use super::range::{self, Span, Stretch};
@@ -16,6 +17,9 @@ const HEAD_MARGIN: u64 = 64;
 const TARGET_BYTES: u64 = 2 << 20;
 /// Replies under way add up to about this much.
 const AHEAD_BYTES: u64 = 4 * TARGET_BYTES;
+/// A range that rests on trust is stored only after this many more, or this many bytes of them.
+const HELD_RANGES: usize = 32;
+const HELD_BYTES: usize = 32 << 20;
 const FIRST_BLOCKS: u64 = 16;
 const MOST_GROWTH: u64 = 8;
 const MOST_BLOCKS: u64 = 1 << 24;
@@ -99,6 +103,37 @@ struct Task {
     fetch: Option<AbortOnDropHandle<Result<Option<Stretch>>>>,
 }
 
+/// Ranges that are not stored yet. A node that lags, and has misled one, all but always shows itself in those that follow.
+#[derive(Default)]
+struct Held(VecDeque<(Span, Stretch)>);
+
+impl Held {
+    /// Stores all but the last `most` or so. Returns those that have to be fetched again.
+    async fn release(&mut self, walker: &Walker<LogsLoader>, most: usize) -> Result<Option<Span>> {
+        while let Some(((oldest, stretch), (newest, _))) = self.0.front().zip(self.0.back()) {
+            if stretch.is_trusted && walker.loader.doubt.agreeing() > AGREEING_IN_TRUST {
+                let again = Span { first: oldest.first, last: newest.last };
+                self.0.clear();
+                return Ok(Some(again));
+            }
+            let bytes = || self.0.iter().map(|(_, stretch)| stretch.bytes).sum::<usize>();
+            let is_due = !stretch.is_trusted || self.0.len() > most || bytes() > HELD_BYTES;
+            let Some((_, Stretch { blocks, through, .. })) = self.0.pop_front_if(|_| is_due) else { break };
+            walker.follower.push_final(blocks, &through).await?;
+            walker.checked().await?;
+        }
+        Ok(None)
+    }
+
+    /// No range follows, so the nodes are asked for their heights instead.
+    async fn release_all(&mut self, walker: &Walker<LogsLoader>) -> Result<Option<Span>> {
+        if let Some((_, stretch)) = self.0.back() {
+            range::check_heights(&walker.loader, stretch.through.number().unwrap_or_default()).await?;
+        }
+        self.release(walker, 0).await
+    }
+}
+
 /// Brings the stream as far as ranges can be trusted.
 pub async fn catch_up(walker: &Walker<LogsLoader>, head: Head) -> Result<()> {
     let Walker { follower, loader, .. } = walker;
@@ -119,6 +154,7 @@ pub async fn catch_up(walker: &Walker<LogsLoader>, head: Head) -> Result<()> {
     let first = follower.next_block();
     let mut tasks: VecDeque<Task> =
         (first <= last).then_some(Task { span: Span { first, last }, fetch: None }).into_iter().collect();
+    let mut held = Held::default();
     loop {
         let ahead = loader.sizer.lock().ahead(walker.client.limits.concurrency);
         for index in 0..ahead {
@@ -131,14 +167,22 @@ pub async fn catch_up(walker: &Walker<LogsLoader>, head: Head) -> Result<()> {
                 tasks.insert(index + 1, Task { span: Span { first: span.last + 1, last }, fetch: None });
             }
         }
-        let Some(Task { mut span, fetch: Some(fetch) }) = tasks.pop_front() else { return Ok(()) };
-        match fetch.await?? {
-            Some(Stretch { blocks, through, bytes }) => {
-                loader.sizer.lock().succeed(span.blocks(), bytes as u64);
-                follower.push_final(blocks, &through).await?;
-                walker.checked().await?;
+        let Some(Task { mut span, fetch: Some(fetch) }) = tasks.pop_front() else {
+            let Some(span) = held.release_all(walker).await? else { return Ok(()) };
+            tasks.push_front(Task { span, fetch: None });
+            continue;
+        };
+        match fetch.await? {
+            Err(error) => return held.release_all(walker).await.and(Err(error)),
+            Ok(Some(stretch)) => {
+                loader.sizer.lock().succeed(span.blocks(), stretch.bytes as u64);
+                held.0.push_back((span, stretch));
+                if let Some(span) = held.release(walker, HELD_RANGES).await? {
+                    tasks.push_front(Task { span, fetch: None });
+                }
+                loader.doubt.count_range();
             }
-            None => {
+            Ok(None) => {
                 loader.sizer.lock().refuse(span.blocks());
                 if let Some(rest) = tasks.pop_front_if(|task| task.fetch.is_none()) {
                     span.last = rest.span.last;
