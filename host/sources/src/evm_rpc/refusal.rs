@@ -27,19 +27,29 @@ pub enum Cause {
 
 /// Tried in order, so that a specific phrase comes before a word that other causes use too.
 const PHRASES: &[(Cause, &[&str])] = &[
-    (Cause::Reverted, &["revert", "invalid opcode", "invalid jump", "out of gas", "stack underflow", "evm error"]),
+    // What follows is the contract's own text.
+    (Cause::Reverted, &["execution reverted", "transaction: revert"]),
     (Cause::SkippedHeight, &["null round"]),
     (Cause::NoState, &["missing trie node", "historical state", "state is not available", "state not available"]),
     (Cause::NoState, &["state histories", "state unavailable", "is pruned", "state already discarded"]),
+    (Cause::NoState, &["no state available", "no historical rpc", "trie does not"]),
+    (Cause::Reverted, &["revert", "invalid opcode", "bad instruction", "invalid jump", "bad jump", "out of gas"]),
+    (Cause::Reverted, &["stack underflow", "stack limit reached", "out of stack", "evm error"]),
+    (Cause::Reverted, &["return data out of bounds", "gas uint64 overflow"]),
     (Cause::NoBlock, &["beyond current head", "unknown block", "header not found", "block not found"]),
     (Cause::NoBlock, &["header for hash not found", "not currently canonical", "after last accepted block"]),
+    (Cause::NoBlock, &["could not find block", "cannot query unfinalized", "greater than latest", "cannot be found"]),
+    (Cause::NoBlock, &["height must be less than or equal", "height is not available"]),
     (Cause::TooMuch, &["block range", "blocks range", "response size", "query returned more"]),
     (Cause::Quota, &["rate limit", "rate-limit", "ratelimit", "request rate", "rate exceeded", "too many requests"]),
     (Cause::Quota, &["quota", "request count", "request limit", "per second", "compute unit", "capacity", "credits"]),
+    (Cause::Quota, &["requests limited to", "too much load", "no server available", "reached the free tier"]),
     (Cause::Batch, &["batch"]),
     (Cause::TooMuch, &["range", "results", "too large", "too big", "too wide", "too many", "more than", "size"]),
-    (Cause::TooMuch, &["timeout", "timed out", "blocks", " logs"]),
+    (Cause::TooMuch, &["timeout", "timed out", "blocks", " logs", "exceeds limit", "getlogs is limited"]),
+    (Cause::Quota, &["upgrade your tier", "limit for your current plan"]),
     (Cause::NoMethod, &["method not", "does not exist", "not supported", "unsupported", "not whitelisted"]),
+    (Cause::NoMethod, &["not allowed to access method", "not included in your current plan"]),
 ];
 
 #[derive(Debug, Clone)]
@@ -112,6 +122,19 @@ mod tests {
             (-32602, "block range extends beyond current head block", json!(null), Cause::NoBlock),
             (-32000, "missing trie node 00ab (path )", json!(null), Cause::NoState),
             (3, "execution reverted: rate limit", json!("0x08c379a0"), Cause::Reverted),
+            (-32000, "execution reverted: historical state", json!(null), Cause::Reverted),
+            (-32015, "VM execution error.", json!("Bad instruction fe"), Cause::Reverted),
+            (-32015, "VM execution error.", json!("Out of stack 1/1024"), Cause::Reverted),
+            (-32000, "stack limit reached 1024 (1023)", json!(null), Cause::Reverted),
+            (-32003, "EVM error: InvalidJump", json!(null), Cause::Reverted),
+            (-32002, "No state available for block 0x00ab", json!(null), Cause::NoState),
+            (-32000, "cannot query unfinalized data", json!(null), Cause::NoBlock),
+            (-32000, "One of the blocks specified in filter cannot be found", json!(null), Cause::NoBlock),
+            (-32000, "requested too many blocks from 1 to 9000, maximum is set to 2048", json!(null), Cause::TooMuch),
+            (-32000, "logs matched by query exceeds limit of 10000", json!(null), Cause::TooMuch),
+            (-32000, "query must be smaller than size 1024", json!(null), Cause::TooMuch),
+            (-32000, "please limit the query to at most 1000 blocks", json!(null), Cause::TooMuch),
+            (-32000, "the server is under too much load", json!(null), Cause::Quota),
         ] {
             let error = json!({"code": code, "message": message, "data": data});
             assert_eq!(Refusal::of(error, str::to_owned).cause, cause, "{message}");
