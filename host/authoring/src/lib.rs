@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::Subcommand;
 use weir_client::Client;
+use weir_stream::blocking;
 
 use project::Project;
 
@@ -52,8 +53,4 @@ pub async fn execute(command: Command, node: impl Future<Output = Result<Client>
 /// The module that `path` stands for: a script or a project is built, and any other file is itself. It blocks.
 pub fn module_for(path: &Path) -> Result<PathBuf> {
     if Project::is_source(path) { Project::find(path)?.build() } else { Ok(path.into()) }
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await?
 }

@@ -27,11 +27,9 @@ pub fn open_existing(place: &str) -> Result<Arc<dyn ObjectStore>> {
 
 /// A place as messages may show it, with no key or password.
 pub fn describe(place: &str) -> String {
-    match Url::parse(place) {
-        _ if !place.contains("://") => place.into(),
-        Ok(url) if matches!(url.scheme(), "s3" | "file") => {
-            format!("{}://{}{}", url.scheme(), url.host_str().unwrap_or_default(), url.path())
-        }
+    match secret::parse_plain(place) {
+        _ if !place.contains("://") || place.starts_with("file:///") => place.into(),
+        Some(url) if url.scheme() == "s3" => format!("s3://{}{}", url.host_str().unwrap_or_default(), url.path()),
         _ => secret::redact(place),
     }
 }

@@ -74,7 +74,7 @@ impl Block {
     }
 
     /// Checks the block, and makes what the fork tree takes.
-    pub(crate) fn into_parts(self) -> Result<(Header, Body)> {
+    pub fn into_parts(self) -> Result<(Header, Body)> {
         let Self { mut place, payload } = self;
         let size = payload.value.len();
         ensure!(size <= MAX_MESSAGE_BYTES, "the block has {size} bytes, over the limit of {MAX_MESSAGE_BYTES}");

@@ -51,9 +51,13 @@ impl fmt::Display for Cursor {
             () if lib == block => format!("c2:{step}:{block}:{head}"),
             () => format!("c3:{step}:{block}:{head}:{lib}"),
         };
-        let sealed = XSalsa20Poly1305::new(&KEY.into()).encrypt(&NONCE.into(), text.as_bytes());
-        f.write_str(&URL_SAFE.encode(sealed.map_err(|_| fmt::Error)?))
+        f.write_str(&seal(text.as_bytes()).ok_or(fmt::Error)?)
     }
+}
+
+/// The opaque form of a cursor's plain text.
+pub fn seal(plain: &[u8]) -> Option<String> {
+    Some(URL_SAFE.encode(XSalsa20Poly1305::new(&KEY.into()).encrypt(&NONCE.into(), plain).ok()?))
 }
 
 impl Cursor {

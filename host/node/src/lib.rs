@@ -18,4 +18,4 @@ mod monitor;
 mod push;
 mod server;
 
-pub use cli::main;
+pub use cli::{grammar, main};

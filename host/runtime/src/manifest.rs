@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::json;
 use weir_stream::json::describe_table;
-use weir_stream::{Chain, Filter, Message, Parts, Projection, Schema, Table, check_tables};
+use weir_stream::{Chain, Filter, Message, Parts, Projection, Schema, Table, check_sizes, check_tables};
 
 const MAX_INPUTS: usize = 64;
 
@@ -38,6 +38,7 @@ impl Manifest {
     pub(crate) fn check(&self) -> Result<()> {
         ensure!(self.name.len().max(self.version.len()) <= 255, "its name or version has more than 255 bytes");
         ensure!((1..=MAX_INPUTS).contains(&self.inputs.len()), "it must have 1 to {MAX_INPUTS} inputs");
+        self.inputs.iter().try_for_each(Input::check)?;
         check_tables(&self.tables).map_err(|reason| anyhow!(reason))?;
         check_tables(&self.notices).map_err(|reason| anyhow!("among its notices, {reason}"))
     }
@@ -97,6 +98,19 @@ fn chain_of<'a>(chains: &'a [Arc<dyn Chain>], payload_type: &str) -> Result<&'a 
 }
 
 impl Input {
+    fn check(&self) -> Result<()> {
+        ensure!(self.name.len() <= 255, "an input's name has more than 255 bytes");
+        match &self.kind {
+            InputKind::Chain { payload_type, .. } => {
+                ensure!(payload_type.len() <= 255, "a payload type has more than 255 bytes");
+            }
+            InputKind::Rows(wanted) => {
+                check_sizes(wanted).map_err(|reason| anyhow!("in input `{}`, {reason}", self.name))?;
+            }
+        }
+        Ok(())
+    }
+
     /// The filter that turns messages of `stream` into this input's data, in their views.
     /// It fails with the reason if the stream does not fit.
     pub fn filter(&self, stream: &Schema, chains: &[Arc<dyn Chain>]) -> Result<Arc<dyn Filter>> {

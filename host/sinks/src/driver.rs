@@ -9,14 +9,13 @@ use anyhow::{Result, anyhow};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use weir_stream::{Area, Cursor, Error, Event, EventKind, Options, Parts, Phase, Start, Status};
 
+use crate::backoff::Backoff;
 use crate::config::Kind;
 use crate::fault::{Fault, Outcome, Remedy, halt};
 use crate::sink::{self, Batch, Pace, Sink, Written};
 use crate::tables::tabulate_blocks;
 use crate::{Context, is_closed_pipe};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(200);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 /// How long a cancelled sink may take to finish its write. Cutting one short loses nothing.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -24,7 +23,7 @@ const GRACE: Duration = Duration::from_secs(5);
 /// Passing faults are retried, so an error means that the sink has halted.
 pub async fn run(cx: Context) -> Result<()> {
     let mut driver =
-        Driver { cx: &cx, committed: None, buffered: None, backoff: FIRST_BACKOFF, most_events: usize::MAX };
+        Driver { cx: &cx, committed: None, buffered: None, backoff: Backoff::default(), most_events: usize::MAX };
     let overdue = async {
         cx.cancel.cancelled().await;
         sleep(GRACE).await;
@@ -126,7 +125,7 @@ struct Driver<'a> {
     committed: Option<Cursor>,
     /// The last cursor that the sink has only buffered, and when it must flush.
     buffered: Option<(Cursor, Instant)>,
-    backoff: Duration,
+    backoff: Backoff,
     /// Halved each time that the destination refuses a batch, until the bad message stands alone.
     most_events: usize,
 }
@@ -141,12 +140,11 @@ impl Driver<'_> {
                 Err(fault) => fault,
             };
             if matches!(fault.remedy, Remedy::RetryAfresh(_)) {
-                self.backoff = FIRST_BACKOFF;
+                self.backoff = Backoff::default();
             }
             match fault.remedy {
                 Remedy::Retry(at_least) | Remedy::RetryAfresh(at_least) => {
-                    let wait = self.backoff.mul_f64(rand::random_range(0.5..1.0)).max(at_least);
-                    self.backoff = (self.backoff * 2).min(LONGEST_BACKOFF);
+                    let wait = self.backoff.next(at_least);
                     tracing::warn!(sink = cx.name, "retrying in {wait:.1?}: {:#}", fault.error);
                     cx.activity.fail(Phase::Retrying, &fault.error);
                     cx.count("retries", 1);
@@ -264,7 +262,7 @@ impl Driver<'_> {
     }
 
     fn commit(&mut self, cursor: Cursor) {
-        self.backoff = FIRST_BACKOFF;
+        self.backoff = Backoff::default();
         self.committed = Some(cursor);
         self.report();
     }

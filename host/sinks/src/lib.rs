@@ -4,6 +4,7 @@
 //! - The cursor is committed with the data wherever the destination can hold it.
 //! - A destination has one writer at a time.
 
+mod backoff;
 mod config;
 mod driver;
 mod fault;

@@ -67,6 +67,11 @@ pub fn describe(spec: &str) -> String {
     }
 }
 
+/// Reads the specs of a source of blocks, and starts nothing.
+pub fn check_specs(config: &crate::SourceConfig) -> Result<()> {
+    parse(&config.specs).map(drop)
+}
+
 pub fn parse(specs: &[String]) -> Result<Vec<Feed>> {
     let mut feeds = Vec::new();
     let urls = rpc_urls(specs);

@@ -62,7 +62,8 @@ pub fn handles(config: &SourceConfig) -> bool {
 fn split(spec: &str) -> Option<(String, &str)> {
     let (address, stream) = spec.strip_prefix(PREFIX)?.trim_end_matches('/').rsplit_once('/')?;
     let scheme = if address.contains("://") { "" } else { "http://" };
-    (!address.ends_with('/')).then(|| (format!("{scheme}{address}"), stream))
+    // What holds these is no stream's name, and may be a token that is out of place.
+    (!address.ends_with('/') && !stream.contains(['?', '#', '@'])).then(|| (format!("{scheme}{address}"), stream))
 }
 
 pub fn describe(config: &SourceConfig) -> String {

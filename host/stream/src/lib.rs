@@ -9,6 +9,7 @@
 mod activity;
 mod backup;
 mod bulk;
+mod check;
 mod chunk;
 mod cursor;
 pub mod disk;
@@ -29,6 +30,7 @@ mod stream;
 mod subscription;
 mod txn;
 mod upkeep;
+mod wait;
 mod writer;
 
 /// The `weir.v1` messages and services.
@@ -41,6 +43,7 @@ pub mod pb {
 }
 
 pub use activity::{Activity, Phase, Report};
+pub use check::{MAX_RECORDS, check_records};
 pub use cursor::Cursor;
 pub use error::{Error, Result};
 pub use event::{Batch, Event, EventKind};
@@ -48,12 +51,13 @@ pub use extension::{Archive, Chain, Filter};
 pub use message::{Digest, MAX_MESSAGE_BYTES, Message, StreamId, now_micros};
 pub use pb::{BlockRef, Column, ColumnType, Coverage, Mark, Order, Root, Schema, Table, TableKind};
 pub use projection::Projection;
-pub use row::{BigInt, RowError, Value, check_records};
-pub use schema::{RECORDS_TYPE, check_name, check_tables};
+pub use row::{BigInt, RowError, Value};
+pub use schema::{RECORDS_TYPE, check_name, check_sizes, check_tables};
 pub use status::{Cut, Finality, Status};
 pub use store::{Area, Space, Store};
 pub use stream::{Parts, Stream};
 pub use subscription::{Options, Start, Subscription};
 pub use txn::Txn;
+pub use wait::{blocking, retry_after};
 pub use weir_abi::wire::{Op, Record, records};
 pub use writer::Writer;

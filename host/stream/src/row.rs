@@ -7,7 +7,7 @@ use chrono::{DateTime, SecondsFormat};
 use weir_abi::int::{MAX_BIGINT_BYTES, extend_signed, is_negative, trim_signed};
 use weir_abi::wire::{Field, Fields, Malformed, unzigzag};
 
-use crate::{Column, ColumnType, Op, Record, Schema, Table, TableKind, records};
+use crate::{Column, ColumnType, Op, Record, Schema, Table, TableKind};
 
 /// Years 1 to 9999, which every sink can store.
 const TIMESTAMPS: std::ops::Range<i64> = -62_135_596_800_000_000..253_402_300_800_000_000;
@@ -158,7 +158,11 @@ impl Table {
 
     /// Checks the record, and passes each value to `take` with its column's position.
     #[inline]
-    fn visit<'a>(&self, record: &Record<'a>, mut take: impl FnMut(usize, Value<'a>)) -> Result<(), RowError> {
+    pub(crate) fn visit<'a>(
+        &self,
+        record: &Record<'a>,
+        mut take: impl FnMut(usize, Value<'a>),
+    ) -> Result<(), RowError> {
         let unfit =
             |reason: fmt::Arguments<'_>| RowError(format!("a record does not fit table `{}`: {reason}", self.name));
         let kind = self.kind();
@@ -209,19 +213,8 @@ impl Schema {
     }
 }
 
-fn table_of<'a>(tables: &'a [Table], record: &Record<'_>) -> Result<&'a Table, RowError> {
+pub(crate) fn table_of<'a>(tables: &'a [Table], record: &Record<'_>) -> Result<&'a Table, RowError> {
     tables
         .get(record.table as usize)
         .ok_or_else(|| RowError(format!("a record names table number {}, which is not declared", record.table)))
-}
-
-/// Checks every record of a `weir.v1.Records` message, and counts them.
-pub fn check_records(tables: &[Table], message: &[u8]) -> Result<u64, RowError> {
-    let mut count = 0;
-    for record in records(message) {
-        let record = record?;
-        table_of(tables, &record)?.visit(&record, |_, _| ())?;
-        count += 1;
-    }
-    Ok(count)
 }

@@ -10,6 +10,8 @@ pub const RECORDS_TYPE: &str = "weir.v1.Records";
 
 const MAX_TABLES: usize = 1024;
 const MAX_COLUMNS: usize = 1024;
+/// A schema opens every subscription, and a stock gRPC client takes 4 MiB.
+const MAX_ALL_COLUMNS: usize = 10_000;
 const MAX_IDENTIFIER_BYTES: usize = 255;
 
 /// Checks the name that a user gave a source, a plugin or a sink.
@@ -21,26 +23,36 @@ pub fn check_name(name: &str) -> Result<()> {
     }
 }
 
+/// Checks that there are not too many tables or columns, and that no name is too long.
+pub fn check_sizes(tables: &[Table]) -> Result<(), String> {
+    let widths = || tables.iter().map(|table| table.columns.len().max(table.key.len()));
+    let columns = tables.iter().flat_map(|table| table.columns.iter().map(|column| &column.name));
+    let names = tables.iter().flat_map(|table| table.key.iter().chain([&table.name])).chain(columns);
+    for (what, count, most) in [
+        ("tables", tables.len(), MAX_TABLES),
+        ("columns in a table", widths().max().unwrap_or(0), MAX_COLUMNS),
+        ("columns in all", widths().sum(), MAX_ALL_COLUMNS),
+        ("bytes in a name", names.map(String::len).max().unwrap_or(0), MAX_IDENTIFIER_BYTES),
+    ] {
+        if count > most {
+            return Err(format!("there are {count} {what}, and the limit is {most}"));
+        }
+    }
+    Ok(())
+}
+
 /// Checks the tables that a plugin declares.
 pub fn check_tables(tables: &[Table]) -> Result<(), String> {
-    check_identifiers("table", tables.iter().map(|table| &table.name), MAX_TABLES)?;
+    check_sizes(tables)?;
+    check_identifiers("table", tables.iter().map(|table| &table.name))?;
     tables.iter().try_for_each(|table| table.check().map_err(|reason| format!("table `{}`: {reason}", table.name)))
 }
 
-fn check_identifiers<'a>(
-    what: &str,
-    names: impl ExactSizeIterator<Item = &'a String>,
-    most: usize,
-) -> Result<(), String> {
-    if names.len() > most {
-        return Err(format!("there are {} {what}s, and the limit is {most}", names.len()));
-    }
+fn check_identifiers<'a>(what: &str, names: impl Iterator<Item = &'a String>) -> Result<(), String> {
     let mut seen = HashSet::new();
     for name in names {
-        if !(1..=MAX_IDENTIFIER_BYTES).contains(&name.len()) || name.contains(char::is_control) {
-            return Err(format!(
-                "a {what}'s name must have 1 to {MAX_IDENTIFIER_BYTES} bytes and no control characters"
-            ));
+        if name.is_empty() || name.contains(char::is_control) {
+            return Err(format!("a {what}'s name is empty, or has control characters"));
         }
         if !seen.insert(name) {
             return Err(format!("{what} `{name}` appears twice"));
@@ -60,8 +72,8 @@ impl Table {
     }
 
     fn check(&self) -> Result<(), String> {
-        check_identifiers("column", self.columns.iter().map(|column| &column.name), MAX_COLUMNS)?;
-        check_identifiers("key column", self.key.iter(), MAX_COLUMNS)?;
+        check_identifiers("column", self.columns.iter().map(|column| &column.name))?;
+        check_identifiers("key column", self.key.iter())?;
         if (self.kind() == TableKind::Json) != self.columns.is_empty() {
             return Err("a JSON table has no columns, and any other has at least one".into());
         }

@@ -7,7 +7,11 @@
 //! | `mode`, `at` | what else to do, and from which block or sequence on |
 //! | `tag` | written in each row, to tell versions apart |
 //! | `input` | `json`, `raw`, or a filter; by default every EVM block |
-//! | `columns` | its table's text columns |
+//! | `columns` | its table's text columns, or with `:json`, `:list` or `:optional` others |
+//! | `width`, `name_bytes` | in place of those, so many optional columns, with names so long |
+//! | `tables`, `inputs` | how many of each it has |
+//! | `size` | how far some modes go on block 0. Each block adds one |
+//! | `bytes` | in hex, what the mode `bytes` returns |
 //! | `state_version`, `stateless` | |
 #![cfg(target_family = "wasm")]
 
@@ -17,7 +21,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use weir::plugin::types::{ChainInput, Column, ColumnType, Input, InputKind, Table, TableKind};
-use weir::plugin::{config, log, state};
+use weir::plugin::{config, eth_call, log, state};
 use weir_abi::wire::{Field, Op, Record, put_field};
 
 wit_bindgen::generate!({ path: "../../wit/plugin.wit" });
@@ -54,13 +58,26 @@ impl Guest for Subject {
             "raw" => chain("test.Block", None),
             filter => chain(weir_abi::evm::PAYLOAD_TYPE, Some(filter)),
         };
-        let column = |name: &str| Column { name: name.into(), kind: ColumnType::Text, is_list: false, nullable: false };
+        let column = |text: &str| {
+            let (name, kind) = text.split_once(':').unwrap_or((text, ""));
+            let (is_list, nullable) = (kind == "list", kind == "optional");
+            let kind = if kind == "json" { ColumnType::Json } else { ColumnType::Text };
+            Column { name: name.into(), kind, is_list, nullable }
+        };
+        let digits = params.number("name_bytes") as usize;
+        let columns: Vec<Column> = match params.number("width") {
+            0 => params.columns().map(column).collect(),
+            width => (0..width).map(|number| column(&format!("{number:0digits$}:optional"))).collect(),
+        };
+        let names = |first: &str, count| (1..count).map(|number| format!("{first}{number}")).collect::<Vec<_>>();
+        let [inputs, tables] = [("in", "inputs"), ("rows", "tables")]
+            .map(|(first, count)| [vec![first.into()], names(first, params.number(count))].concat());
         Ok(Manifest {
             name: "subject".into(),
             version: "1".into(),
-            inputs: vec![Input { name: "in".into(), kind }],
+            inputs: inputs.into_iter().map(|name| Input { name, kind: kind.clone() }).collect(),
             start_block: None,
-            tables: vec![table("rows", TableKind::Append, params.columns().map(column).collect())],
+            tables: tables.iter().map(|name| table(name, TableKind::Append, columns.clone())).collect(),
             notices: Vec::new(),
             state_version: params.number("state_version") as u32,
             reuse_instance: false,
@@ -76,6 +93,9 @@ impl Guest for Subject {
             _ => place,
         };
         let mode = if place >= params.number("at") { params.get("mode", "") } else { "" };
+        if let Some(records) = strain(mode, (params.number("size") + place) as usize, params.get("bytes", "")) {
+            return Ok(records);
+        }
         let note = match mode {
             "script" => obey(&String::from_utf8_lossy(&batch.items[0].data)),
             mode => misbehave(mode),
@@ -108,6 +128,29 @@ impl Guest for Subject {
     }
 }
 
+/// The modes that go as far as `size` says, or that return no sound records.
+fn strain(mode: &str, size: usize, hex: &str) -> Option<Vec<u8>> {
+    let (mut row, mut records) = (Vec::new(), Vec::new());
+    match mode {
+        "key" => state::set(&vec![7; size], b"value"),
+        "value" => state::set(b"key", &vec![7; size]),
+        "calls" => _ = eth_call::call(&vec![eth_call::Request { to: vec![0; 20], data: Vec::new() }; size]),
+        "nested" => put_field(&mut row, 1, Field::Bytes(("[".repeat(size) + &"]".repeat(size)).as_bytes())),
+        "list" => row = b"\x0a\0".repeat(size),
+        "rows" => records = b"\x0a\0".repeat(size),
+        "bytes" => records.extend((0..hex.len()).step_by(2).flat_map(|at| u8::from_str_radix(&hex[at..at + 2], 16))),
+        // SAFETY: this is unsound on purpose. The vector goes straight to the host, which must refuse it.
+        "bad_offset" => records = unsafe { Vec::from_raw_parts(0xffff_ff00 as *mut u8, 0x1000, 0x1000) },
+        // SAFETY: as above.
+        "bad_length" => records = unsafe { Vec::from_raw_parts(0x100 as *mut u8, 0x7000_0000, 0x7000_0000) },
+        _ => return None,
+    }
+    if !row.is_empty() {
+        Record { table: 0, op: Op::Insert, row: &row }.put(&mut records);
+    }
+    Some(records)
+}
+
 /// Runs words such as `k=v` (set), `k=` (delete) and `trap`.
 fn obey(script: &str) -> String {
     for word in script.split_whitespace() {
@@ -123,6 +166,12 @@ fn obey(script: &str) -> String {
 unsafe extern "C" {
     #[link_name = "delete"]
     fn raw_delete(key: *mut u8, length: usize);
+}
+
+#[link(wasm_import_module = "weir:plugin/log@1.0.0")]
+unsafe extern "C" {
+    #[link_name = "write"]
+    fn raw_log(level: u32, text: *const u8, length: usize);
 }
 
 fn recurse(depth: u64) -> u64 {
@@ -150,6 +199,10 @@ fn misbehave(mode: &str) -> String {
         "medium" => return "x".repeat(100 << 10),
         // SAFETY: the host checks the pointer before it reads, and this module never reads it.
         "bad_pointer" => unsafe { raw_delete(0xffff_ff00 as *mut u8, 0x1000) },
+        // SAFETY: as above.
+        "bad_text" => unsafe { raw_log(0, b"\xff".as_ptr(), 1) },
+        // SAFETY: as above.
+        "bad_level" => unsafe { raw_log(9, b"x".as_ptr(), 1) },
         "impure" => {
             let order: Vec<u8> = (0..8).collect::<HashSet<u8>>().into_iter().collect();
             let nan = (black_box(0.0_f64) / black_box(0.0)).to_bits();

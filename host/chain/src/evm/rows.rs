@@ -1,6 +1,6 @@
 //! Turns an encoded block into the flat rows of [`weir_abi::evm`].
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use weir_abi::evm::{Builder, Call, Header, Log, NO_ROW, Optional, Transaction};
 use zerocopy::FromZeros;
@@ -9,15 +9,26 @@ use super::changes::Changes;
 use super::matcher::Matcher;
 use super::wire::{self, fixed, word};
 
+/// Transactions and logs. Two bytes of protobuf can make a row of two hundred.
+const MAX_ROWS: u32 = 1_000_000;
+
 /// The header and every receipt log.
 pub fn stored_view(payload: &[u8]) -> Result<Bytes> {
     let build = || {
         let header = header(payload)?;
         let mut builder = Builder::default();
+        let mut rows = 0;
+        let mut count = || {
+            rows += 1;
+            ensure!(rows <= MAX_ROWS, "it has more than the limit of {MAX_ROWS} transactions and logs");
+            Ok(())
+        };
         for transaction in wire::transactions(payload) {
             let transaction = transaction?;
+            count()?;
             for log in transaction.logs() {
                 let log = log?;
+                count()?;
                 let row = Log { data: builder.store(log.data), ..log_row(&log, &transaction)? };
                 builder.push(&row);
             }

@@ -14,6 +14,10 @@ pub type Topic = FixedBytes<32>;
 pub type Selector = FixedBytes<4>;
 
 const MAX_JSON_BYTES: usize = 64 << 20;
+/// Values, lists and entries. Three bytes of JSON can make an entry that takes thirty times that.
+const MAX_ITEMS: usize = 1_000_000;
+/// Once canonical. Each log may have to be tried against all of them.
+const MAX_ENTRIES: usize = 10_000;
 
 /// How much of each block a stream holds. Each level includes those before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -136,14 +140,28 @@ impl FilterSpec {
     pub fn parse(json: &str) -> Result<Self> {
         const HELP: &str = r#"help: a filter looks like {"logs":[{"addresses":["0x…"],"topics":[["0x…"]]}]}"#;
         ensure!(json.len() <= MAX_JSON_BYTES, "the filter is over the limit of {} MiB", MAX_JSON_BYTES >> 20);
+        Self::check_items(json.bytes().filter(|byte| *byte == b',').count() + 1)?;
         let spec: Self = serde_json::from_str(json.trim_start_matches('\u{feff}'))
-            .map_err(|error| anyhow!("the filter is not valid: {error}\n{HELP}"))?;
+            .map_err(|error| anyhow!("the filter is not valid: {:.400}\n{HELP}", error.to_string()))?;
         ensure!(spec.logs.iter().all(|entry| entry.topics.len() <= 4), "a log has at most 4 topics\n{HELP}");
+        let spec = spec.canonical();
+        ensure!(spec != Self::default(), "the filter selects nothing\n{HELP}");
+        spec.check_entries().map(|()| spec)
+    }
+
+    /// For before a filter is decoded.
+    pub fn check_items(count: usize) -> Result<()> {
+        ensure!(count <= MAX_ITEMS, "the filter has more than the limit of {MAX_ITEMS} values");
+        Ok(())
+    }
+
+    pub fn check_entries(&self) -> Result<()> {
+        let count = self.logs.len() + self.transactions.len() + self.calls.len();
         ensure!(
-            Self { log_transactions: false, ..spec.clone() } != Self::default(),
-            "the filter selects nothing\n{HELP}"
+            count <= MAX_ENTRIES,
+            "the filter has {count} entries, and the limit is {MAX_ENTRIES}\nhelp: put several values in one entry's lists"
         );
-        Ok(spec.canonical())
+        Ok(())
     }
 
     /// Sorts every list, drops repeats, and joins log entries that differ only in their addresses.

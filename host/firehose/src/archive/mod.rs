@@ -16,7 +16,7 @@ mod cache;
 mod catalogue;
 mod excerpt;
 mod files;
-mod frames;
+pub mod frames;
 mod index;
 mod leftovers;
 mod link;
@@ -24,7 +24,7 @@ mod merger;
 mod range;
 mod reader;
 mod shared;
-mod side;
+pub mod side;
 pub mod stamped;
 mod survey;
 

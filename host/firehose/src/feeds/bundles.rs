@@ -1,14 +1,18 @@
 //! `bundles:` reads Firehose's merged and one-block files, several at a time.
 //!
 //! A file is read whole before any of its blocks is pushed, since its checksum comes last.
+//! One that holds too much to keep is then read a second time.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use futures::{StreamExt, stream};
+use bytes::Bytes;
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
+use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
+use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
 use weir_chain::follow::Placed;
 use weir_chain::objects;
@@ -20,7 +24,11 @@ const BUNDLE_BLOCKS: u64 = 100;
 /// Files are read ahead up to about this size as stored, which is a fifth of what they hold.
 const AHEAD_BYTES: u64 = 32 << 20;
 const MAX_FILES_AHEAD: u64 = 16;
+/// A file's blocks stay in memory if they take no more than this, or than so many times its size as stored.
+const KEPT_BYTES: usize = 16 << 20;
+const KEPT_RATIO: usize = 12;
 /// Real bundles reach a few hundred MiB, so more than this is a damaged or hostile file.
+const MAX_FILE_BYTES: u64 = 2 << 30;
 const MAX_CONTENT_BYTES: u64 = 8 << 30;
 
 #[derive(Clone)]
@@ -52,25 +60,50 @@ impl File {
         self.last != u64::MAX
     }
 
-    async fn read(self, store: Arc<dyn ObjectStore>) -> Result<Vec<Ready>> {
+    async fn read(self, store: Arc<dyn ObjectStore>) -> Result<BoxStream<'static, Result<Ready>>> {
         let name = self.name.clone();
+        ensure!(self.meta.size <= MAX_FILE_BYTES, "{name} has more than the limit of {MAX_FILE_BYTES} bytes");
         let content = async { store.get(&self.meta.location).await?.bytes().await };
         let content = content.await.map_err(|error| anyhow!("cannot read {name}: {error}"))?;
-        spawn_blocking(move || self.decode(&content)).await?.context(name)
+        spawn_blocking(move || self.check(content)).await?.context(name)
     }
 
-    fn decode(&self, content: &[u8]) -> Result<Vec<Ready>> {
-        let (mut reader, mut blocks) = (dbin::Reader::new(&self.name, content)?, Vec::new());
+    fn check(self, content: Bytes) -> Result<BoxStream<'static, Result<Ready>>> {
+        let (mut kept, mut bytes) = (Some(Vec::new()), 0);
+        self.decode(&content, |block| {
+            bytes += size_of::<Ready>() + block.body.payload.len() + block.body.view.len();
+            kept.take_if(|_| bytes > KEPT_BYTES.max(KEPT_RATIO * content.len()));
+            kept.iter_mut().zip([block]).for_each(|(kept, block)| kept.push(block));
+            true
+        })?;
+        if let Some(kept) = kept {
+            return Ok(stream::iter(kept).map(Ok).boxed());
+        }
+        let again = async move {
+            let (sender, blocks) = mpsc::channel(1);
+            spawn_blocking(move || {
+                let outcome = self.decode(&content, |block| sender.blocking_send(Ok(block)).is_ok());
+                outcome.map_err(|error| sender.blocking_send(Err(error)).is_ok())
+            });
+            ReceiverStream::new(blocks)
+        };
+        Ok(stream::once(again).flatten().boxed())
+    }
+
+    /// Goes on for as long as `take` says.
+    fn decode(&self, content: &[u8], mut take: impl FnMut(Ready) -> bool) -> Result<()> {
+        let mut reader = dbin::Reader::new(&self.name, content)?;
         loop {
             let position = reader.position();
             ensure!(position <= MAX_CONTENT_BYTES, "it holds more than the limit of {MAX_CONTENT_BYTES} bytes");
-            let Some(mut block) = reader.next().transpose()? else { return Ok(blocks) };
+            let Some(mut block) = reader.next().transpose()? else { return Ok(()) };
             if self.is_merged {
                 block.place.lib_num = block.place.num;
             }
             // Old bundles start with the last block of the one before.
-            if block.place.num >= self.first || !self.is_merged {
-                blocks.push(Ready::new(block).with_context(|| format!("at byte {position}"))?);
+            let is_own = block.place.num >= self.first || !self.is_merged;
+            if is_own && !take(Ready::new(block).with_context(|| format!("at byte {position}"))?) {
+                return Ok(());
             }
         }
     }
@@ -118,7 +151,7 @@ impl Bundles {
         let (store, files) = self.list().await?;
         let start = files.iter().position(|file| Some(file.last) >= from).unwrap_or(files.len() - 1);
         for file in &files[start..] {
-            if let Some(block) = file.clone().read(store.clone()).await?.first() {
+            if let Some(block) = file.clone().read(store.clone()).await?.try_next().await? {
                 return Ok(block.probe());
             }
         }
@@ -149,7 +182,8 @@ impl Bundles {
                 let missing = file.name.replace(&format!("{:010}.dbin", file.first), &format!("{needed:010}.dbin"));
                 bail!("{missing} is missing\nhelp: put it there, or start at block {} with --from", file.first);
             }
-            for block in blocks?? {
+            let mut blocks = blocks??;
+            while let Some(block) = blocks.try_next().await? {
                 let number = block.header.number;
                 let placed = outlet.push(block).await.with_context(|| file.name.clone())?;
                 ensure!(

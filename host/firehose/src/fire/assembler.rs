@@ -101,6 +101,12 @@ impl Assembler {
         if let "TRX_ENTER_POOL" | "TRX_DISCARDED" = name {
             return Ok(None);
         }
+        // A short line can open a large structure.
+        self.text_bytes += match name {
+            "BEGIN_APPLY_TRX" => size_of::<TransactionTrace>() + size_of::<Call>(),
+            "EVM_RUN_CALL" | "SYSTEM_CALL_START" => size_of::<Call>(),
+            _ => size_of::<GasChange>(),
+        };
         self.text_bytes += words.clone().rest().len();
         ensure!(self.text_bytes <= MAX_BLOCK_TEXT_BYTES, "the block is over the limit of {MAX_BLOCK_TEXT_BYTES} bytes");
         if name == "END_BLOCK" {

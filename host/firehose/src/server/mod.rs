@@ -8,13 +8,13 @@ use std::pin::Pin;
 
 use futures::StreamExt;
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
+use tokio::task::JoinError;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::codec::CompressionEncoding::{Gzip, Zstd};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 use weir_chain::evm;
-use weir_stream::{Store, Stream};
+use weir_stream::{Store, Stream, blocking};
 
 use crate::block::has_whole_blocks;
 use crate::pb::firehose::endpoint_info_server::{EndpointInfo, EndpointInfoServer};
@@ -33,8 +33,8 @@ pub const STREAM_HEADER: &str = "weir-stream";
 /// For a health service.
 pub const SERVICE_NAMES: [&str; 3] = ["sf.firehose.v2.Stream", "sf.firehose.v2.Fetch", "sf.firehose.v2.EndpointInfo"];
 
-/// Room for a filter of over a million addresses.
-const MAX_REQUEST_BYTES: usize = 32 << 20;
+/// Room for a filter of 300,000 addresses. Decoding a request can take thirty times its size.
+const MAX_REQUEST_BYTES: usize = 8 << 20;
 
 /// Adds the services. A request with no [`STREAM_HEADER`] gets `default_stream`, or else the only stream of blocks.
 pub fn add_services(routes: Routes, store: Store, default_stream: Option<String>) -> Routes {
@@ -64,6 +64,7 @@ struct Server {
 fn status(error: anyhow::Error) -> Status {
     let error = match error.downcast::<Status>() {
         Ok(status) => return status,
+        Err(error) if error.is::<JoinError>() => return Status::unavailable("the node is stopping"),
         Err(error) => error,
     };
     error.downcast::<weir_stream::Error>().map_or_else(|other| Status::internal(format!("{other:#}")), Status::from)
@@ -71,10 +72,6 @@ fn status(error: anyhow::Error) -> Status {
 
 fn invalid(error: impl std::fmt::Display) -> Status {
     Status::invalid_argument(format!("{error:#}"))
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> anyhow::Result<T> + Send + 'static) -> Result<T, Status> {
-    spawn_blocking(work).await.map_err(|_| Status::unavailable("the node is stopping"))?.map_err(status)
 }
 
 impl Server {
@@ -108,7 +105,7 @@ impl stream_server::Stream for Server {
     async fn blocks(&self, request: Request<pb::Request>) -> Result<Response<Self::BlocksStream>, Status> {
         let stream = self.stream(&request)?;
         let mut changes = stream.watch();
-        let mut session = blocking(move || Session::new(stream, request.into_inner())).await?;
+        let mut session = blocking(move || Session::new(stream, request.into_inner())).await.map_err(status)?;
         // One batch is read while the one before it is sent. A client that stops reading holds no more.
         let (batches, receiver) = mpsc::channel::<Vec<_>>(1);
         tokio::spawn(async move {
@@ -117,7 +114,7 @@ impl stream_server::Stream for Server {
                 let (responses, progress);
                 (responses, progress, session) = match blocking(move || Ok((session.poll(), session))).await {
                     Ok(((responses, progress), session)) => (responses, progress, session),
-                    Err(error) => return room.send(vec![Err(error)]),
+                    Err(error) => return room.send(vec![Err(status(error))]),
                 };
                 let failure = progress.as_ref().err().cloned();
                 room.send(responses.into_iter().map(Ok).chain(failure.map(Err)).collect());
@@ -156,7 +153,7 @@ impl Fetch for Server {
             block.place.lib_num = blocks.final_number().min(number);
             Ok(SingleBlockResponse { block: Some(block.payload), metadata: Some(block.place) })
         };
-        blocking(fetch).await.map(Response::new)
+        blocking(fetch).await.map(Response::new).map_err(status)
     }
 }
 
@@ -183,7 +180,7 @@ impl EndpointInfo for Server {
                     .collect(),
             })
         };
-        blocking(info).await.map(Response::new)
+        blocking(info).await.map(Response::new).map_err(status)
     }
 }
 

@@ -39,6 +39,8 @@ pub struct Session {
     transform: Transform,
     /// Counts back from the head while it is negative.
     start: i64,
+    /// The client named a block, and did not just ask for the oldest or for some recent ones.
+    is_start_exact: bool,
     stop: u64,
     final_only: bool,
     /// The block of the last step. The client no longer has it if `is_undone`.
@@ -72,6 +74,7 @@ impl Session {
             transform: Transform::new(&transforms, &stream.status().schema)?,
             blocks: Blocks::new(stream),
             start: start_block_num,
+            is_start_exact: start_block_num > 0,
             stop,
             final_only: final_blocks_only,
             is_undone: cursor.as_ref().is_some_and(|cursor| cursor.step == Step::Undo),
@@ -105,7 +108,15 @@ impl Session {
                     self.start = head.saturating_add_signed(self.start) as i64;
                 }
                 let below = (self.start as u64).checked_sub(1).map(|below| self.blocks.at_or_below(below));
-                below.transpose()?.flatten().map_or(status.first, |below| below.sequence + 1)
+                let (below, start) = (below.transpose()?.flatten(), self.start as u64);
+                if self.is_start_exact && below.is_none() {
+                    let oldest = self.blocks.id_at(status.first)?.filter(|_| status.first > 0).map(|id| id.number);
+                    let oldest = oldest.unwrap_or(status.schema.first_block());
+                    let refusal =
+                        format!("this node has no blocks before {oldest}\nhelp: start there, or at 0 for the oldest");
+                    ensure!(start >= oldest, Status::out_of_range(refusal));
+                }
+                below.map_or(status.first, |below| below.sequence + 1)
             }
             Some(tip) if self.final_only && Some(tip.number) > reached => return Ok(Progress::Waiting),
             Some(tip) => match self.blocks.at_or_below(tip.number)? {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use prost::Message as _;
 use tonic::Status;
+use weir_abi::wire::{Field, Fields};
 use weir_chain::evm::{self, CallFilter, Evm, FilterSpec, LogFilter};
 use weir_stream::{Filter, Message, Schema};
 
@@ -35,6 +36,8 @@ impl Transform {
 
     fn parse(transform: &Any, stream: &Schema) -> Result<Self> {
         let (name, value) = (transform.type_name(), transform.value.clone());
+        let items = |field| if let Ok((_, Field::Bytes(entry))) = field { 1 + Fields(entry).count() } else { 1 };
+        FilterSpec::check_items(Fields(&value).map(items).sum())?;
         let filter = match name.strip_prefix("sf.ethereum.transform.v1.") {
             Some("HeaderOnly") => return Ok(Self::HeaderOnly),
             Some("CombinedFilter") => CombinedFilter::decode(value)?,
@@ -62,6 +65,7 @@ impl Transform {
         }
         ensure!(filter != CombinedFilter::default(), "the filter selects nothing");
         let spec = spec.canonical();
+        spec.check_entries()?;
         let skipping = (!filter.send_all_block_headers).then(|| Evm::pruning_filter(&spec, stream)).transpose()?;
         Ok(Self::Filter { pruning: Evm::pruning_filter(&FilterSpec { every_block: true, ..spec }, stream)?, skipping })
     }

@@ -101,6 +101,10 @@ enum Action {
     Man { folder: PathBuf },
 }
 
+pub fn grammar() -> clap::Command {
+    Cli::command()
+}
+
 pub fn main() -> ExitCode {
     crate::allocator::return_memory_promptly();
     let Cli { action, global } = Cli::parse();
@@ -149,10 +153,10 @@ fn execute(action: Action, global: &Global) -> Result<()> {
             Action::Verify { streams } => upkeep::verify(global, streams).await,
             Action::Completions { shell } => {
                 let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Cli::command(), "weir", &mut script);
+                clap_complete::generate(shell, &mut grammar(), "weir", &mut script);
                 Ok(std::io::stdout().write_all(&script)?)
             }
-            Action::Man { folder } => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
+            Action::Man { folder } => Ok(clap_mangen::generate_to(grammar(), folder)?),
         }
     });
     // All that matters is committed by now. Garbage collection goes on at the next start.

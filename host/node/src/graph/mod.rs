@@ -28,6 +28,7 @@ use tokio_util::sync::CancellationToken;
 use weir_firehose::archive::Archives;
 use weir_runtime::{Engine, Environment, Handle, Loader, Program, Record, Settings};
 use weir_stream::Store;
+pub use weir_stream::blocking;
 
 use crate::access::Tokens;
 use crate::cluster::Crews;
@@ -59,11 +60,6 @@ pub struct Node {
     inboxes: Mutex<BTreeMap<String, Inbox>>,
     plugins: Mutex<BTreeMap<String, Handle>>,
     sinks: Mutex<BTreeMap<String, Task>>,
-}
-
-/// Runs work that waits on the disk or the CPU.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await?
 }
 
 /// An engine that is made when the first module is loaded, since many commands load none.

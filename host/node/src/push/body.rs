@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
-use weir_stream::{Op, Record};
+use weir_stream::{MAX_RECORDS, Op, Record};
 
 pub const MAX_BODY_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 64;
@@ -31,6 +31,7 @@ impl Events {
         let (mut records, mut row, mut count) = (Vec::with_capacity(body.len() + 16), Vec::new(), 0);
         let mut add = |event: &RawValue| {
             count += 1;
+            ensure!(count as u64 <= MAX_RECORDS, "the body has more than the limit of {MAX_RECORDS} events");
             ensure!(event.get().starts_with('{'), "event {count} is not a JSON object");
             let mut parser = serde_json::Deserializer::from_str(event.get());
             Unambiguous { depth: 0 }.deserialize(&mut parser).with_context(|| format!("in event {count}"))?;

@@ -80,7 +80,7 @@ pub async fn run(
     let mut writer = store.stream(&name)?.writer()?;
     activity.enter(Phase::Running);
     let tokio = tokio::runtime::Handle::current();
-    crate::graph::blocking(move || {
+    weir_stream::blocking(move || {
         while let Some(Some(first)) = tokio.block_on(cancel.run_until_cancelled(requests.recv())) {
             let mut bytes = 0;
             let waiting = std::iter::once(first).chain(std::iter::from_fn(|| requests.try_recv().ok()));

@@ -1,6 +1,5 @@
 //! Finding out who makes a request, and turning away strangers and pages from other sites.
 
-use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -15,6 +14,7 @@ use http_body::{Frame, SizeHint};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use tonic::Status;
 use weir_firehose::server::STREAM_HEADER;
+use weir_stream::secret;
 
 use super::http::Refusal;
 use super::listener::Admission;
@@ -91,10 +91,7 @@ impl Guard {
         if !is_own_page && !is_allowed_origin {
             return Err(foreign());
         }
-        let is_by_local_name = host.parse::<Authority>().is_ok_and(|authority| {
-            let name = authority.host().trim_matches(['[', ']']);
-            name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
-        });
+        let is_by_local_name = host.parse::<Authority>().is_ok_and(|authority| secret::is_loopback(authority.host()));
         self.identify(request, is_by_local_name)
     }
 

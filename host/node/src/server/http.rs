@@ -1,15 +1,18 @@
 //! The HTTP API: its routes, its refusals, and pushed events.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Path, Request, State};
+use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use futures::StreamExt;
 use serde_json::{Value, json};
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, timeout_at};
 use tonic::Code;
 
 use super::{events, watch};
@@ -20,6 +23,10 @@ use crate::push::{Events, MAX_BODY_BYTES, Receipt, is_push};
 const MAX_KEY_BYTES: usize = 255;
 /// A larger body takes long enough to parse that other connections should not wait for it.
 const INLINE_BYTES: usize = 64 << 10;
+/// Room for the larger bodies that are being read or stored, in bytes. Others wait, unread.
+static ROOM: Semaphore = Semaphore::const_new(4 * MAX_BODY_BYTES);
+/// A sender that stalls gives its room up.
+const BODY_TIME: Duration = Duration::from_secs(120);
 
 pub fn router(node: Arc<Node>) -> Router {
     watch::routes()
@@ -28,7 +35,6 @@ pub fn router(node: Arc<Node>) -> Router {
         .fallback(async || {
             Refusal(StatusCode::NOT_FOUND, "there is nothing here; streams are at /v1/streams/NAME".into())
         })
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(node)
 }
 
@@ -102,10 +108,10 @@ async fn push(
         });
     };
     let key = idempotency_key(request.headers())?;
-    let body = read_body(request).await?;
+    let (body, _room) = read_body(request).await?;
     let events = match body.len() {
         0..=INLINE_BYTES => Events::parse(&body),
-        _ => crate::graph::blocking(move || Events::parse(&body)).await,
+        _ => weir_stream::blocking(move || Events::parse(&body)).await,
     };
     let Events { records, count } =
         events.map_err(|error| Refusal(StatusCode::BAD_REQUEST, format!("{error:#}; nothing was stored")))?;
@@ -136,7 +142,7 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<Vec<u8>>, Refusal> {
     }
 }
 
-async fn read_body(request: Request) -> Result<Bytes, Refusal> {
+async fn read_body(request: Request) -> Result<(Vec<u8>, Option<SemaphorePermit<'static>>), Refusal> {
     let too_large = || {
         Refusal(
             StatusCode::PAYLOAD_TOO_LARGE,
@@ -150,12 +156,22 @@ async fn read_body(request: Request) -> Result<Bytes, Refusal> {
             "compressed bodies are not taken; send plain JSON".into(),
         ));
     }
-    if headers.get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok()) > Some(MAX_BODY_BYTES)
-    {
-        return Err(too_large());
+    let length = headers.get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+    let most = Some(length.unwrap_or(MAX_BODY_BYTES)).filter(|most| *most <= MAX_BODY_BYTES).ok_or_else(too_large)?;
+    let late = |_| Refusal(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {BODY_TIME:?}"));
+    let (mut chunks, mut deadline) = (request.into_body().into_data_stream(), Instant::now() + BODY_TIME);
+    let (mut body, mut room) = (Vec::new(), None);
+    while let Some(chunk) = timeout_at(deadline, chunks.next()).await.map_err(late)? {
+        let chunk =
+            chunk.map_err(|error| Refusal(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}")))?;
+        if body.len() + chunk.len() > most {
+            return Err(too_large());
+        } else if body.len() + chunk.len() > INLINE_BYTES && room.is_none() {
+            room = ROOM.acquire_many(most as u32).await.ok();
+            deadline = Instant::now() + BODY_TIME;
+            body.reserve_exact(most - body.len());
+        }
+        body.extend_from_slice(&chunk);
     }
-    Bytes::from_request(request, &()).await.map_err(|rejection| match rejection.status() {
-        StatusCode::PAYLOAD_TOO_LARGE => too_large(),
-        status => Refusal(status, rejection.body_text()),
-    })
+    Ok((body, room))
 }

@@ -25,6 +25,7 @@ use tokio_stream::wrappers::UnixListenerStream;
 use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tonic::transport::Server;
+use tonic_health::ServingStatus;
 use weir_stream::pb::admin_server::AdminServer;
 use weir_stream::pb::streams_server::StreamsServer;
 
@@ -35,6 +36,7 @@ use guard::Guard;
 
 /// Room for a filter of 300,000 addresses.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
+const HEALTH_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a shutdown waits for clients that have stopped reading.
 pub const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -169,9 +171,20 @@ async fn public_routes(node: &Arc<Node>, firehose_stream: Option<String>) -> Res
     let (reporter, health) = tonic_health::server::health_reporter();
     let services =
         || weir_firehose::server::SERVICE_NAMES.into_iter().chain(["weir.v1.Streams", "grpc.health.v1.Health"]);
-    for service in services() {
-        reporter.set_service_status(service, tonic_health::ServingStatus::Serving).await;
-    }
+    let report = async move |status| {
+        // The empty name stands for the server as a whole.
+        for service in services().chain([""]) {
+            reporter.set_service_status(service, status).await;
+        }
+    };
+    report(ServingStatus::Serving).await;
+    let watched = node.clone();
+    tokio::spawn(async move {
+        while watched.store.failure().is_none() && !watched.stop.is_cancelled() {
+            watched.stop.run_until_cancelled(tokio::time::sleep(HEALTH_INTERVAL)).await;
+        }
+        report(ServingStatus::NotServing).await;
+    });
     let reflection = || {
         let described = tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(weir_stream::pb::FILE_DESCRIPTOR_SET)

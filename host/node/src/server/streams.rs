@@ -22,6 +22,10 @@ const BATCH_BYTES: usize = 256 << 10;
 pub struct Service(pub Arc<Node>);
 
 fn check_read<T>(request: &Request<T>, stream: &str) -> Result<(), Status> {
+    // A refusal quotes the name in a trailer, and clients drop the call if those pass a few KiB.
+    if stream.len() > 255 {
+        return Err(Status::invalid_argument("no stream has so long a name"));
+    }
     let caller =
         request.extensions().get::<Caller>().ok_or_else(|| Status::unauthenticated("the caller is unknown"))?;
     Ok(caller.check(Scope::Read, stream)?)

@@ -16,6 +16,9 @@ pub const MAX_TABLE_ELEMENTS: usize = 100_000;
 /// Streams, pollables and the like that one instance may hold open.
 const MAX_HANDLES: usize = 10_000;
 const MAX_ETH_CALLS: usize = 100_000;
+/// Small calls can have large results, so those are counted after each few calls.
+const ETH_CALLS_AT_ONCE: usize = 400;
+const MAX_ETH_RESULT_BYTES: usize = 64 << 20;
 
 /// The data of a store. It outlives each instance, so that a step allocates none of it.
 pub struct Host {
@@ -25,6 +28,9 @@ pub struct Host {
     mark: Mark,
     deadline: Instant,
     eth_calls: usize,
+    eth_result_bytes: usize,
+    /// Of all the instance's memories together.
+    memory_bytes: usize,
     wasi: WasiCtx,
     handles: ResourceTable,
 }
@@ -48,6 +54,8 @@ impl Host {
             mark: Mark::default(),
             deadline: Instant::now(),
             eth_calls: 0,
+            eth_result_bytes: 0,
+            memory_bytes: 0,
             handles: ResourceTable::new(),
         });
         host.forget_instance();
@@ -58,10 +66,11 @@ impl Host {
         self.mark.clone_from(mark);
         self.surroundings.begin(mark.time, seed);
         self.deadline = Instant::now() + Duration::from_millis(self.settings.limits.step_ms);
-        self.eth_calls = 0;
+        (self.eth_calls, self.eth_result_bytes) = (0, 0);
     }
 
     pub fn forget_instance(&mut self) {
+        self.memory_bytes = 0;
         self.handles = ResourceTable::new();
         self.handles.set_max_capacity(MAX_HANDLES);
     }
@@ -90,13 +99,20 @@ impl WasiView for Box<Host> {
 
 /// Growth past a limit traps. Were it only refused, the guest could go on with other output.
 impl ResourceLimiter for Host {
-    fn memory_growing(&mut self, _current: usize, desired: usize, _maximum: Option<usize>) -> Result<bool> {
-        match self.settings.limits.memory_mib {
-            limit if desired > (limit as usize) << 20 => {
-                failed(format!("it needs more than its memory limit of {limit} MiB"))
-            }
-            _ => Ok(true),
+    fn memory_growing(&mut self, current: usize, desired: usize, maximum: Option<usize>) -> Result<bool> {
+        let (total, limit) = (self.memory_bytes.saturating_add(desired - current), self.settings.limits.memory_mib);
+        if total > (limit as usize) << 20 {
+            return failed(format!("it needs more than its memory limit of {limit} MiB"));
         }
+        // The module's own maximum is the same on every machine.
+        let is_allowed = maximum.is_none_or(|maximum| desired <= maximum);
+        self.memory_bytes = if is_allowed { total } else { self.memory_bytes };
+        Ok(is_allowed)
+    }
+
+    /// Left to itself, wasmtime would tell the guest that the machine has no memory to give.
+    fn memory_grow_failed(&mut self, error: wasmtime::Error) -> Result<()> {
+        Err(Fault::Passing(format!("its memory could not grow: {error}")).into())
     }
 
     fn table_growing(&mut self, _current: usize, desired: usize, _maximum: Option<usize>) -> Result<bool> {
@@ -167,15 +183,21 @@ impl eth_call::Host for Host {
         let Some(requests) = requests.into_iter().map(checked).collect::<Option<Vec<_>>>() else {
             return failed("an eth-call's address does not have 20 bytes".into());
         };
-        if requests.is_empty() {
-            return Ok(Vec::new());
+        let (stop, mut results) = (self.call.stop.clone().unwrap_or_default(), Vec::new());
+        for requests in requests.chunks(ETH_CALLS_AT_ONCE) {
+            let start = Instant::now();
+            let part = caller.call(block, requests, &stop);
+            self.deadline += start.elapsed();
+            let part =
+                part.map_err(
+                    |error| if stop.is_cancelled() { Fault::Stopped } else { Fault::Failed(format!("{error:#}")) },
+                )?;
+            self.eth_result_bytes += part.iter().map(|(Ok(data) | Err(data))| data.len()).sum::<usize>();
+            if self.eth_result_bytes > MAX_ETH_RESULT_BYTES {
+                return failed(format!("its eth-calls gave more than {} MiB in one step", MAX_ETH_RESULT_BYTES >> 20));
+            }
+            results.extend(part);
         }
-        let stop = self.call.stop.clone().unwrap_or_default();
-        let start = Instant::now();
-        let results = caller.call(block, &requests, &stop);
-        self.deadline += start.elapsed();
-        results.map_err(|error| {
-            if stop.is_cancelled() { Fault::Stopped } else { Fault::Failed(format!("{error:#}")) }.into()
-        })
+        Ok(results)
     }
 }

@@ -5,6 +5,7 @@ mod cache;
 mod host;
 mod instance;
 mod wasi;
+mod weight;
 
 use std::borrow::Cow;
 use std::path::Path;
@@ -79,6 +80,7 @@ impl Engine {
 impl Loader for Engine {
     fn load(&self, module: &[u8], settings: &Settings) -> Result<Arc<dyn Program>> {
         ensure!(module.len() <= MAX_MODULE_BYTES, "it has {} bytes, and the limit is {MAX_MODULE_BYTES}", module.len());
+        weight::check(module)?;
         let component = Component::from_binary(&self.engine, &as_component(module)?).map_err(|error| {
             anyhow!("it is not a valid module: {error:#}\nhelp: the file may be cut short; build it again")
         })?;

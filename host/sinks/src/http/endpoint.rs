@@ -1,15 +1,15 @@
 //! One POST: its headers, its signature, and what the reply means.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD, engine::general_purpose::STANDARD_NO_PAD};
 use hmac::{Hmac, KeyInit, Mac};
-use reqwest::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Client, StatusCode, redirect};
 use sha2::Sha256;
 use url::Url;
-use weir_stream::{now_micros, secret};
+use weir_stream::{now_micros, retry_after, secret};
 
 use super::outbox::Parcel;
 use crate::SinkOptions;
@@ -112,10 +112,4 @@ impl Endpoint {
             false => anyhow!("{refusal}\nhelp: fix the receiver; `weir sink resume` then sends it again").into(),
         })
     }
-}
-
-fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
-    let until = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
-    text.parse().ok().map(Duration::from_secs).or_else(until)
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use weir_stream::{Cursor, Cut, Event, EventKind, Message, Phase, RowError, Schema, json, records};
+use weir_stream::{Cursor, Cut, Event, EventKind, Message, Phase, Record, RowError, Schema, json, records};
 
 use self::endpoint::Endpoint;
 use self::outbox::{Outbox, Parcel};
@@ -74,37 +74,38 @@ impl Http {
         Ok(self.parcel(self.outbox.id(&self.cx, [&body, &[]]), JSON, body.into()))
     }
 
-    /// One request for each record, or one for a block.
-    fn webhooks(&self, message: &Message) -> Result<Vec<Parcel>, RowError> {
-        let parcel = |index: u64, content_type, body| {
-            let id = self.outbox.id(&self.cx, [&message.digest.0, &index.to_be_bytes()]);
-            let mut parcel = self.parcel(id, content_type, body);
-            parcel.headers.insert("weir-sequence".into(), message.sequence.to_string());
-            parcel.headers.extend(message.mark.number().map(|number| ("weir-block".into(), number.to_string())));
-            parcel
+    /// The request for a message's record at `index`, or with no record for its block.
+    fn webhook(&self, message: &Message, index: u64, record: Option<Record<'_>>) -> Result<Parcel, RowError> {
+        let id = self.outbox.id(&self.cx, [&message.digest.0, &index.to_be_bytes()]);
+        let mut parcel = match record {
+            None => self.parcel(id, "application/x-protobuf", message.payload.clone()),
+            Some(record) => {
+                let (table, mut values, mut body) = (self.schema.table(&record)?, Vec::new(), Vec::new());
+                table.decode(&record, &mut values)?;
+                json::put_row(&mut body, table, record.op, &values);
+                let mut parcel = self.parcel(id, JSON, body.into());
+                let name = url::form_urlencoded::byte_serialize(table.name.as_bytes()).collect();
+                let op = json::op_name(record.op).into();
+                parcel.headers.extend([("weir-table".into(), name), ("weir-op".into(), op)]);
+                parcel
+            }
         };
-        if !self.schema.has_records() {
-            return Ok(vec![parcel(0, "application/x-protobuf", message.payload.clone())]);
-        }
-        let (mut parcels, mut values) = (Vec::new(), Vec::new());
-        for (record, index) in records(&message.payload).zip(0..) {
-            let (record, mut body) = (record?, Vec::new());
-            let table = self.schema.table(&record)?;
-            table.decode(&record, &mut values)?;
-            json::put_row(&mut body, table, record.op, &values);
-            let mut parcel = parcel(index, JSON, body.into());
-            let name = url::form_urlencoded::byte_serialize(table.name.as_bytes()).collect();
-            parcel.headers.extend([("weir-table".into(), name), ("weir-op".into(), json::op_name(record.op).into())]);
-            parcels.push(parcel);
-        }
-        Ok(parcels)
+        parcel.headers.insert("weir-sequence".into(), message.sequence.to_string());
+        parcel.headers.extend(message.mark.number().map(|number| ("weir-block".into(), number.to_string())));
+        Ok(parcel)
     }
 
     async fn post_records(&mut self, message: &Message) -> Outcome {
         if self.outbox.started != message.digest.0 {
             (self.outbox.started, self.outbox.records_sent) = (message.digest.0.into(), 0);
         }
-        for parcel in self.webhooks(message)?.into_iter().skip(self.outbox.records_sent as usize) {
+        let parts: Vec<_> = match self.schema.has_records() {
+            true => records(&message.payload).map(|record| Ok(Some(record?))).collect::<Result<_, RowError>>()?,
+            false => vec![None],
+        };
+        // Each request is made when it is due, since it takes far more memory than its record.
+        for record in parts.into_iter().skip(self.outbox.records_sent as usize) {
+            let parcel = self.webhook(message, self.outbox.records_sent, record)?;
             self.outbox.records_sent += 1;
             self.send(parcel).await?;
             if self.cx.cancel.is_cancelled() {
