@@ -26,8 +26,13 @@ pub fn place(sequence: u64, index: u32) -> ObjectId {
     ObjectId::from_bytes(id)
 }
 
+/// A column's field. In a key, a leading `$` would be read as an operator.
 pub fn name(column: &str) -> String {
-    field_name(column, &RESERVED_FIELDS)
+    if column.trim_start_matches('_').starts_with('$') {
+        format!("_{column}")
+    } else {
+        field_name(column, &RESERVED_FIELDS)
+    }
 }
 
 fn key(name: &str) -> Result<CString, Unfit> {
@@ -156,7 +161,7 @@ impl<'a> Encoder<'a> {
     fn put_members(&mut self, document: &mut RawDocumentBuf, object: &str, depth: usize) -> Result<(), Unfit> {
         for (member, value) in crate::tables::members(object).map_err(|error| error.to_string())? {
             self.replaced += u64::from(member.contains('\0'));
-            let member = if depth == 0 { name(&member) } else { member };
+            let member = if depth == 0 { field_name(&member, &RESERVED_FIELDS) } else { member };
             document.append(key(&member)?, self.json(value.get(), depth + 1)?);
         }
         Ok(())

@@ -9,8 +9,9 @@ use futures::TryStreamExt;
 use mongodb::bson::raw::{CStr, cstr};
 use mongodb::bson::{Bson, Document, RawArrayBuf, RawDocumentBuf, doc, rawdoc};
 use mongodb::error::{Error, ErrorKind, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT};
-use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria, WriteConcern};
+use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria, ServerAddress, Tls, WriteConcern};
 use mongodb::{Client, ClientSession, Database};
+use weir_stream::secret;
 
 use crate::fault::{Fault, Outcome, Remedy, halt};
 
@@ -18,10 +19,10 @@ use crate::fault::{Fault, Outcome, Remedy, halt};
 const COMMAND_BYTES: usize = 4 << 20;
 const COMMAND_ITEMS: usize = 50_000;
 
-/// Networks, time limits, elections, shutdowns, write conflicts, locks and killed sessions.
-const PASSING: [i32; 23] = [
-    6, 7, 24, 43, 50, 64, 89, 91, 112, 134, 189, 237, 251, 262, 290, 9001, 10058, 10107, 11600, 11601, 11602, 13435,
-    13436,
+/// Networks, time limits, elections, shutdowns, write conflicts, locks, killed sessions, overload and a full disk.
+const PASSING: &[i32] = &[
+    6, 7, 24, 43, 50, 64, 89, 91, 112, 133, 134, 189, 202, 237, 246, 251, 262, 290, 365, 462, 9001, 10058, 10107,
+    11600, 11601, 11602, 13435, 13436, 14031,
 ];
 const DUPLICATE_KEY: i32 = 11000;
 
@@ -62,6 +63,7 @@ impl Session {
             }
             other => other?,
         };
+        let is_encrypted = secure(&mut options);
         options.app_name.get_or_insert_with(|| "weir".into());
         options.server_selection_timeout.get_or_insert(Duration::from_secs(5));
         options.selection_criteria = Some(SelectionCriteria::ReadPreference(ReadPreference::Primary));
@@ -70,7 +72,13 @@ impl Session {
         options.write_concern = Some(durable);
         let client = Client::with_options(options)?;
         let Some(database) = client.default_database() else { halt!("the URL names no database\n{HELP}") };
-        let hello = database.run_command(doc! {"hello": 1}).await?;
+        let hello = database.run_command(doc! {"hello": 1}).await.map_err(|error| match *error.kind {
+            ErrorKind::ServerSelection { .. } if is_encrypted => Fault::passing(anyhow!(
+                "no primary server answers over TLS\n\
+                 help: check the URL, and tlsCAFile in it; for a server with no TLS on a network that you trust, add tls=false"
+            )),
+            _ => error.into(),
+        })?;
         let has_transactions = hello.contains_key("setName") || hello.get_str("msg").is_ok_and(|msg| msg == "isdbgrid");
         let session = client.start_session().await?;
         Ok(Self { database, session, has_transactions, is_in_transaction: false, refused: None })
@@ -145,6 +153,16 @@ impl Session {
     }
 }
 
+/// Turns TLS on for another machine, unless the URL speaks of it. Says whether it is on.
+fn secure(options: &mut ClientOptions) -> bool {
+    let is_remote =
+        |server: &ServerAddress| matches!(server, ServerAddress::Tcp { host, .. } if !secret::is_loopback(host));
+    if options.hosts.iter().any(is_remote) {
+        options.tls.get_or_insert_with(|| Tls::Enabled(Default::default()));
+    }
+    matches!(options.tls, Some(Tls::Enabled(_)))
+}
+
 /// Splits items into runs that each fit in a command.
 pub fn parts(mut items: &[RawDocumentBuf]) -> impl Iterator<Item = &[RawDocumentBuf]> {
     std::iter::from_fn(move || {
@@ -188,5 +206,20 @@ impl From<mongodb::bson::error::Error> for Fault {
     fn from(error: mongodb::bson::error::Error) -> Self {
         anyhow!("a document that weir keeps is damaged: {error}\nhelp: `weir sink reset` writes the destination again")
             .into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_server_on_this_machine_goes_without_tls_unasked() {
+        for (place, is_encrypted) in
+            [("127.0.0.1:1/app", false), ("localhost,db.example/app", true), ("db.example/app?tls=false", false)]
+        {
+            let mut options = ClientOptions::parse(format!("mongodb://{place}")).await.unwrap();
+            assert_eq!(secure(&mut options), is_encrypted, "{place}");
+        }
     }
 }

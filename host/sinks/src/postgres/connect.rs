@@ -1,6 +1,7 @@
 //! Connecting to PostgreSQL, with TLS as libpq's options describe it, and sorting its errors.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,10 +12,11 @@ use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
-use tokio_postgres::config::SslMode;
+use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::{Client, Config};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
+use weir_stream::secret;
 
 use crate::fault::{Fault, Outcome};
 
@@ -60,8 +62,10 @@ fn configure(url: &str) -> Result<(Config, ClientConfig)> {
     config.keepalives_idle(Duration::from_secs(30)).keepalives_interval(Duration::from_secs(10)).keepalives_retries(3);
 
     let roots = tls.get("sslrootcert").map(String::as_str);
-    let default_mode = if roots.is_some() { "verify-full" } else { "prefer" };
-    let (mode, checks_chain, checks_name) = match tls.get("sslmode").map_or(default_mode, String::as_str) {
+    // libpq's default would hand the password to anyone on the path.
+    let default_mode = if roots.is_none() && is_local(&config) { "prefer" } else { "verify-full" };
+    let mode = tls.get("sslmode").cloned().or_else(|| std::env::var("PGSSLMODE").ok());
+    let (mode, checks_chain, checks_name) = match mode.as_deref().unwrap_or(default_mode) {
         "disable" => (SslMode::Disable, false, false),
         "allow" | "prefer" => (SslMode::Prefer, roots.is_some(), false),
         "require" => (SslMode::Require, roots.is_some(), false),
@@ -89,6 +93,13 @@ fn configure(url: &str) -> Result<(Config, ClientConfig)> {
     };
     tls.alpn_protocols = vec![b"postgresql".into()];
     Ok((config, tls))
+}
+
+fn is_local(config: &Config) -> bool {
+    match config.get_hostaddrs() {
+        [] => config.get_hosts().iter().all(|host| !matches!(host, Host::Tcp(name) if !secret::is_loopback(name))),
+        addresses => addresses.iter().all(IpAddr::is_loopback),
+    }
 }
 
 fn certificates(path: &str) -> Result<Vec<CertificateDer<'static>>> {
@@ -163,8 +174,14 @@ const PASSING: [&str; 8] = ["08", "40", "53", "57", "58", "55P03", "25006", "25P
 impl From<tokio_postgres::Error> for Fault {
     fn from(error: tokio_postgres::Error) -> Self {
         let Some(refusal) = error.as_db_error() else {
-            let error = anyhow!(error);
-            return Self::passing(anyhow!("{error:#}\nhelp: check the URL, and that the server runs"));
+            let cause = format!("{:#}", anyhow!(error));
+            let help = match cause.contains("TLS handshake") {
+                true => {
+                    "name the server's authority with ?sslrootcert=FILE; on a network that you trust, ?sslmode=prefer checks nothing"
+                }
+                false => "check the URL, and that the server runs",
+            };
+            return Self::passing(anyhow!("{cause}\nhelp: {help}"));
         };
         let code = refusal.code().code();
         let help = match code {
@@ -177,5 +194,25 @@ impl From<tokio_postgres::Error> for Fault {
         };
         let error = anyhow!("{}{help}", refusal.message());
         if PASSING.iter().any(|class| code.starts_with(class)) { Self::passing(error) } else { error.into() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_server_on_this_machine_may_go_without_tls_unasked() {
+        for (place, mode) in [
+            ("localhost/app", SslMode::Prefer),
+            ("[::1]:5433/app", SslMode::Prefer),
+            ("/app?host=/run/postgresql", SslMode::Prefer),
+            ("db.example/app", SslMode::Require),
+            ("localhost,db.example/app", SslMode::Require),
+            ("localhost/app?hostaddr=192.0.2.1", SslMode::Require),
+            ("db.example/app?sslmode=disable", SslMode::Disable),
+        ] {
+            assert_eq!(configure(&format!("postgres://{place}")).unwrap().0.get_ssl_mode(), mode, "{place}");
+        }
     }
 }

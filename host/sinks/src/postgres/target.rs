@@ -23,6 +23,14 @@ pub fn fit(name: &str) -> String {
     format!("{}_{hash}", &name[..name.floor_char_boundary(MAX_NAME_BYTES - 1 - hash.len())])
 }
 
+/// No column may have the name of one of the system's, even in quotes.
+fn column_name(name: &str) -> String {
+    match name.trim_start_matches('_') {
+        "tableoid" | "xmin" | "cmin" | "xmax" | "cmax" | "ctid" => fit(&format!("_{name}")),
+        _ => fit(&field_name(name, &[CURSOR])),
+    }
+}
+
 pub fn quote(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
@@ -107,7 +115,7 @@ impl Target {
         table: &Table,
         is_created: bool,
     ) -> Outcome<Self> {
-        let names: Vec<String> = table.columns.iter().map(|column| fit(&field_name(&column.name, &[CURSOR]))).collect();
+        let names: Vec<String> = table.columns.iter().map(|column| column_name(&column.name)).collect();
         let existing = make(client, &name, table, &names).await?;
         let mut fields = Vec::new();
         for (index, (column, name)) in table.columns.iter().zip(&names).enumerate() {
