@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use weir_stream::secret::{expand, redact};
+use weir_stream::secret::{expand, redact, without_credentials};
 
 /// Stored with each `${VAR}` unexpanded.
 #[derive(Clone, PartialEq, Default, Serialize, Deserialize)]
@@ -134,6 +134,12 @@ impl SinkOptions {
 }
 
 impl SinkConfig {
+    /// Where it writes, whatever the way in. A receiver's query may pick a channel, and any other holds only settings.
+    pub fn destination(&self) -> String {
+        let is_receiver = matches!(Kind::parse(&self.spec), Ok((Kind::Webhook | Kind::Function, _)));
+        without_credentials(&self.spec, |_| !is_receiver)
+    }
+
     /// Makes a relative folder absolute, since the node may run in another folder than its client.
     pub fn anchored(mut self) -> Result<Self> {
         if let Ok((Kind::Parquet, folder)) = Kind::parse(&self.spec)

@@ -13,6 +13,7 @@ use weir_chain::evm::FilterSpec;
 use weir_runtime::{Handle, Level, Loaded, Manifest, Record, Wiring};
 use weir_sinks::{SinkConfig, SinkOptions};
 use weir_sources::{Detail, SourceConfig, SourceOptions};
+use weir_stream::secret::without_credentials;
 use weir_stream::{Digest, Order, Phase, Space, Stream};
 
 use super::progress::Progress;
@@ -59,6 +60,12 @@ fn name_for(prefix: &str, identity: &impl serde::Serialize) -> Result<String> {
     Ok(format!("{}-{}", if prefix.is_empty() { "run" } else { &prefix }, const_hex::encode(&digest.0[..5])))
 }
 
+/// What identifies a source. A new key must not make it another, whose rows no destination would take.
+fn places(specs: &[String]) -> Vec<String> {
+    const KEYS: [&str; 5] = ["token", "api_key", "access_key_id", "secret_access_key", "session_token"];
+    specs.iter().map(|spec| without_credentials(spec, |option| KEYS.contains(&option))).collect()
+}
+
 impl Run {
     pub async fn execute(self, global: &Global) -> Result<()> {
         let interrupted = super::interrupted()?;
@@ -86,7 +93,7 @@ impl Run {
 
         let name = name_for(
             self.name.as_ref().unwrap_or(&manifest.name),
-            &(&self.name, &self.sources, &self.source_options.from),
+            &(&self.name, places(&self.sources), &self.source_options.from),
         )?;
         let mut inputs = vec![source.name.clone(); manifest.inputs.len()];
         let created = node.narrow_inputs(manifest, &mut inputs).await?;
@@ -142,13 +149,13 @@ impl Run {
         let filters =
             manifest.inputs.iter().filter_map(logs_filter).filter(|_| config.options.detail == Some(Detail::Logs));
         let filters: Vec<String> = filters.map(|json| Ok(FilterSpec::parse(json)?.to_json())).collect::<Result<_>>()?;
-        let name = name_for("run", &(&config.specs, &config.options.from, &config.options.detail, filters))?;
+        let name = name_for("run", &(places(&config.specs), &config.options.from, &config.options.detail, filters))?;
         let Some(mut record) = SourceRecord::find(&node.store, &name)? else {
             return node.create_source(&name, config, true).await.context("cannot use the source");
         };
         weir_sources::check_queue(&config, self.archive.as_deref()).await.context("cannot use the source")?;
         let SourceOptions { from, detail, .. } = record.config.options;
-        record.config.options = SourceOptions { from, detail, ..config.options };
+        record.config = SourceConfig { options: SourceOptions { from, detail, ..config.options }, ..config };
         record.commit(node.store.begin()).await?;
         Ok(record)
     }
@@ -193,7 +200,7 @@ impl Run {
     /// An external sink is stored, so that its destination knows it again.
     async fn sink(&self, node: &Node, input: &str) -> Result<SinkRecord> {
         let config = SinkConfig { spec: self.sink.clone(), options: self.sink_options.clone() }.anchored()?;
-        let name = name_for("run", &(input, &config.spec, &config.options.db_schema, &config.options.tables))?;
+        let name = name_for("run", &(input, config.destination(), &config.options.db_schema, &config.options.tables))?;
         let stored = SinkRecord::find(&node.store, &name)?.map(|record| record.space);
         let record =
             SinkRecord { name, input: input.into(), config, space: stored.unwrap_or_else(Space::random), paused: true };
