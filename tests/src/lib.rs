@@ -58,6 +58,13 @@ pub fn plugin(name: &str) -> String {
     path.display().to_string()
 }
 
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "`{part}` is not in:\n{text}");
+    }
+}
+
 /// Polls until `check` gives a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {

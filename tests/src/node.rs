@@ -7,7 +7,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Process, free_port, json_lines, succeed, wait_for};
+use crate::{Process, free_port, json_lines, plugin, succeed, wait_for};
 
 /// `WEIR_BIN`, or else the binary that was built beside this program.
 fn binary() -> PathBuf {
@@ -96,6 +96,23 @@ impl Node {
 
     pub fn pid(&self) -> u32 {
         self.process.as_ref().expect("a running node").0.id()
+    }
+
+    /// A line of `/proc/PID/status`, such as `VmHWM`, the most that it has had resident.
+    pub fn memory_mib(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("a running node");
+        let value =
+            status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse::<u64>().ok());
+        value.expect("a size in KiB") >> 10
+    }
+
+    /// Loads the transfers and the balances of the stream `chain`, and `diamond`, which reads both.
+    #[track_caller]
+    pub fn load_diamond(&self) {
+        for name in ["erc20_transfers", "erc20_balances"] {
+            self.ok(&["plugin", "load", &plugin(name), "--input", "chain"]);
+        }
+        self.ok(&["plugin", "load", &plugin("diamond"), "--input", "erc20_transfers", "--input", "erc20_balances"]);
     }
 
     pub fn data_dir(&self) -> PathBuf {

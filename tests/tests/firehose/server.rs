@@ -166,6 +166,17 @@ fn starts_stops_and_finality_follow_firehoses_rules() {
 }
 
 #[test]
+fn a_start_before_the_oldest_block_is_refused_unless_it_asks_for_the_oldest() {
+    let node = weir_tests::Node::start();
+    node.ok(&["source", "add", "eth", "demo:interval=0", "--from", "10", "--to", "12"]);
+    node.wait_for_state("sources", "eth", "done");
+    let first = |start| Client::new(&node.grpc).all(range(start, 12)).map(|all| all[0].metadata.clone().unwrap().num);
+    assert_eq!([0, -100, 10, 11].map(|start| first(start).unwrap()), [10, 10, 10, 11]);
+    let refusal = first(9).unwrap_err();
+    assert!(refusal.code() == Code::OutOfRange && refusal.message().contains("before 10"), "{refusal}");
+}
+
+#[test]
 fn transforms_prune_transactions_and_skip_only_history() {
     let live = Live::start(310);
     live.wait_for_archive(299);

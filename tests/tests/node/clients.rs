@@ -7,9 +7,9 @@ use tonic::Code;
 use weir_client::{Start, SubscribeRequest};
 use weir_stream::pb::streams_client::StreamsClient;
 use weir_stream::pb::{SubscribeResponse, event};
-use weir_tests::{Follower, Node, RUNTIME, client, json_lines, wait_for};
+use weir_tests::{Follower, Node, RUNTIME, assert_has, client, json_lines, wait_for};
 
-use crate::{assert_has, final_digest, load, node_with_chain};
+use crate::{final_digest, load, node_with_chain};
 
 fn request(stream: &str) -> SubscribeRequest {
     SubscribeRequest { stream: stream.into(), ..SubscribeRequest::default() }
@@ -29,19 +29,6 @@ fn sequences(response: SubscribeResponse) -> impl Iterator<Item = u64> {
         Some(event::Kind::Data(data)) => Some(data.sequence),
         _ => None,
     })
-}
-
-fn resident_mib(node: &Node) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", node.pid())).unwrap();
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix("RssAnon:"))
-        .unwrap()
-        .trim_end_matches("kB")
-        .trim()
-        .parse::<u64>()
-        .unwrap()
-        >> 10
 }
 
 #[test]
@@ -66,11 +53,11 @@ fn c4_stalled_clients_hold_little_memory_however_far_behind_they_are() {
     let node = node_with_chain(500);
     load(&node, "subject", &["mode=medium"]);
     final_digest(&node, "subject", 500);
-    let before = resident_mib(&node);
+    let before = node.memory_mib("RssAnon");
     let _stalled: Vec<_> = (0..20).map(|_| stock_client(&node, request("subject"))).collect();
     std::thread::sleep(Duration::from_secs(1));
     // Each is 50 MiB behind.
-    assert!(resident_mib(&node) < before + 100, "{before} MiB grew to {}", resident_mib(&node));
+    assert!(node.memory_mib("RssAnon") < before + 100, "{before} MiB grew to {}", node.memory_mib("RssAnon"));
 }
 
 #[test]

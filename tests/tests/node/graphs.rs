@@ -1,22 +1,16 @@
 //! Plugins that read plugins, and the commands that reach through a graph.
 
 use serde_json::json;
-use weir_tests::{Follower, Node, client, plugin, wait_for};
+use weir_tests::{Follower, Node, assert_has, client, plugin, wait_for};
 
 use crate::push::post;
-use crate::{DEMO, assert_has, final_digest, load, node_with_chain, refuse_load, rows, state};
-
-fn load_diamond(node: &Node) {
-    for module in ["erc20_transfers", "erc20_balances", "diamond"] {
-        node.ok(&["plugin", "load", &plugin(module)]);
-    }
-}
+use crate::{DEMO, final_digest, load, node_with_chain, refuse_load, rows, state};
 
 #[test]
 fn a_diamond_never_mixes_two_forks_and_equals_a_clean_run() {
     let node = Node::start();
     node.ok(&["source", "add", "chain", "demo:interval=5ms,reorgs=3", "--to", "400"]);
-    load_diamond(&node);
+    node.load_diamond();
     let mut tail = node.command(&["stream", "tail", "diamond", "--to-block", "400"]);
     let events = weir_tests::json_lines(&weir_tests::succeed(&mut tail));
     assert!(events.iter().any(|event| event["type"] == "invalidate"));
@@ -25,7 +19,7 @@ fn a_diamond_never_mixes_two_forks_and_equals_a_clean_run() {
         assert_eq!(record["row"]["net_received"], record["row"]["balance"]);
     }
     let clean = node_with_chain(400);
-    load_diamond(&clean);
+    clean.load_diamond();
     assert_eq!(final_digest(&node, "diamond", 400), final_digest(&clean, "diamond", 400));
     assert_eq!(state(&node, "diamond"), state(&clean, "diamond"));
 }
@@ -86,7 +80,7 @@ fn the_invalidate_hook_gives_notice_of_each_voided_row_on_a_stream_that_is_never
 #[test]
 fn f3_a_rewind_needs_cascade_and_then_plugins_rebuild_with_nothing_applied_twice() {
     let node = node_with_chain(120);
-    load_diamond(&node);
+    node.load_diamond();
     let before = (final_digest(&node, "diamond", 120), state(&node, "erc20_balances"));
     let request = weir_client::SubscribeRequest { stream: "chain".into(), final_only: true, ..Default::default() };
     let strict = Follower::with(&client(&node.grpc), request);
@@ -108,7 +102,7 @@ fn f3_a_rewind_needs_cascade_and_then_plugins_rebuild_with_nothing_applied_twice
 #[test]
 fn a_cascading_replay_rebuilds_what_is_downstream_on_this_node_and_the_next() {
     let (node, next) = (node_with_chain(60), Node::start());
-    load_diamond(&node);
+    node.load_diamond();
     next.ok(&["source", "add", "diamond", &format!("node:{}/diamond", node.grpc)]);
     let before = final_digest(&next, "diamond", 60);
     let token = format!("--param=tokens={}", rows(&node, "erc20_transfers")[0].1["token"].as_str().unwrap());
@@ -132,7 +126,7 @@ fn a_cascading_replay_rebuilds_what_is_downstream_on_this_node_and_the_next() {
 #[test]
 fn a_cycle_is_refused_and_so_is_removing_what_is_read() {
     let node = node_with_chain(5);
-    load_diamond(&node);
+    node.load_diamond();
     let cycle = [
         "plugin",
         "load",

@@ -3,6 +3,7 @@
 mod clients;
 mod crashes;
 mod graphs;
+mod limits;
 mod push;
 mod run;
 mod sandbox;
@@ -67,9 +68,4 @@ fn rows(node: &Node, stream: &str) -> Vec<(u64, Value)> {
 
 fn state(node: &Node, plugin: &str) -> Value {
     node.json(&["plugin", "state", plugin, "--limit", "10000"])["entries"].take()
-}
-
-#[track_caller]
-fn assert_has(text: &str, parts: &[&str]) {
-    assert!(parts.iter().all(|part| text.contains(part)), "expected {parts:?} in:\n{text}");
 }

@@ -4,9 +4,9 @@ use std::io::Write;
 
 use reqwest::blocking::Client;
 use serde_json::{Value, json};
-use weir_tests::{Node, wait_for};
+use weir_tests::{Node, assert_has, wait_for};
 
-use crate::{assert_has, load, rows};
+use crate::{load, rows};
 
 pub fn post(node: &Node, stream: &str, headers: &[(&str, &str)], body: impl Into<String>) -> (u16, Value) {
     let request = Client::new().post(format!("http://{}/v1/streams/{stream}", node.http)).body(body.into());

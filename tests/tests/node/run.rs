@@ -7,9 +7,7 @@ use alloy_primitives::U512;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
-use weir_tests::{Node, Replay, free_port, json_lines, plugin, succeed, weir};
-
-use crate::assert_has;
+use weir_tests::{Node, Replay, assert_has, free_port, json_lines, plugin, succeed, weir};
 
 /// The rows that `weir run` prints, with its invalidations applied.
 fn run(data: &Path, module: &str, more: &[&str]) -> Vec<Value> {

@@ -7,11 +7,12 @@ use serde_json::json;
 use tempfile::TempDir;
 use weir_runtime::{Engine, Environment, Loaded, Plugin, Record, Settings, StateQuery, Turn, Wiring};
 use weir_stream::{Mark, Order, Schema, Store};
-use weir_tests::{Node, plugin, wait_for};
+use weir_tests::{Node, assert_has, plugin, wait_for};
 
-use crate::{DEMO, assert_has, final_digest, load, node_with_chain, refuse_load, rows, state};
+use crate::limits::assert_stayed_under;
+use crate::{DEMO, final_digest, load, node_with_chain, refuse_load, rows, state};
 
-fn error_of(node: &Node, name: &str) -> String {
+pub fn error_of(node: &Node, name: &str) -> String {
     wait_for(&format!("{name} to fail"), || node.part("plugins", name)["error"].as_str().map(String::from))
 }
 
@@ -89,6 +90,10 @@ fn p5_a_bad_host_call_or_a_flood_is_the_plugins_error() {
     let node = node_with_chain(3);
     for (mode, cause) in [
         ("bad_pointer", "out of bounds"),
+        ("bad_offset", "out of bounds"),
+        ("bad_length", "out of bounds"),
+        ("bad_text", "utf-8"),
+        ("bad_level", "discriminant"),
         ("empty_key", "key has 0 bytes"),
         ("long_key", "key has 65536 bytes"),
         ("flood_state", "MiB of state in one step"),
@@ -104,7 +109,31 @@ fn p5_a_bad_host_call_or_a_flood_is_the_plugins_error() {
             (json!(1), json!([{"key": "0x636f756e74", "value": "0x02"}]))
         );
     }
-    assert!(!node.log().contains("panicked at host"), "{}", node.log());
+    assert_stayed_under(&node, 800);
+}
+
+#[test]
+fn records_that_do_not_fit_their_schema_halt_their_plugin_and_the_others_keep_pace() {
+    let node = Node::start();
+    node.ok(&["source", "add", "chain", "demo:interval=50ms,reorgs=0"]);
+    load(&node, "good", &[]);
+    for (bytes, cause) in [
+        ("0a05", "malformed"),
+        ("0affffffffffffffffff01", "malformed"),
+        ("0a041a020a09", "malformed"),
+        ("0a020809", "table number 9"),
+        ("0a021001", "take inserts"),
+        ("0a00", "column `a` has no value"),
+        ("0a041a021200", "no column number 2"),
+        ("0a061a040a000a00", "repeated or out of order"),
+        ("0a051a030a01ff", "not a valid text"),
+    ] {
+        load(&node, bytes, &["mode=bytes", "at=1", "columns=a", &format!("bytes={bytes}")]);
+        assert_has(&error_of(&node, bytes), &["failed on block 1", cause]);
+        assert_eq!(node.info(bytes)["head"], 0);
+    }
+    node.wait_for_block("good", node.info("chain")["head"].as_u64().unwrap() + 5);
+    assert_stayed_under(&node, 400);
 }
 
 #[test]

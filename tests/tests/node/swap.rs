@@ -3,10 +3,10 @@
 use std::process::Stdio;
 
 use serde_json::{Value, json};
-use weir_tests::{Follower, Node, Process, plugin, wait_for};
+use weir_tests::{Follower, Node, Process, assert_has, plugin, wait_for};
 
 use crate::sandbox::Scripted;
-use crate::{DEMO, args, assert_has, final_digest, load, node_with_chain, refuse_load, rows, subject};
+use crate::{DEMO, args, final_digest, load, node_with_chain, refuse_load, rows, subject};
 
 /// Each block was run once, by the version that `inspect` names for it, on the state that the last one left.
 fn assert_each_block_ran_once_on_record(node: &Node) {

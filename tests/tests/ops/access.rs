@@ -10,7 +10,7 @@ use weir_stream::pb::admin_client::AdminClient;
 use weir_stream::pb::streams_client::StreamsClient;
 use weir_stream::pb::{ExecuteRequest, InfoRequest, ListRequest, ReadStateRequest, SubscribeRequest};
 use weir_tests::sinks::block_on;
-use weir_tests::{Node, PATIENCE, free_port, plugin, succeed, wait_for, weir};
+use weir_tests::{Node, PATIENCE, assert_has, free_port, plugin, succeed, wait_for, weir};
 
 use crate::support::*;
 

@@ -5,18 +5,11 @@ use serde_json::Value;
 use tempfile::TempDir;
 use weir_stream::{Area, Store};
 use weir_tests::sinks::{Postgres, Receiver};
-use weir_tests::{Node, json_lines, plugin, succeed, wait_for, weir};
+use weir_tests::{Node, assert_has, json_lines, succeed, wait_for, weir};
 
 use crate::support::*;
 
 const LAST: u64 = 500;
-
-fn load_diamond(node: &Node) {
-    for name in ["erc20_transfers", "erc20_balances"] {
-        node.ok(&["plugin", "load", &plugin(name), "--input", "chain"]);
-    }
-    node.ok(&["plugin", "load", &plugin("diamond"), "--input", "erc20_transfers", "--input", "erc20_balances"]);
-}
 
 fn tail(node: &Node, args: &[&str]) -> Vec<Value> {
     json_lines(&node.ok(&[&["stream", "tail", "diamond"], args].concat()))
@@ -37,7 +30,7 @@ fn a_backup_under_load_restores_catches_up_and_its_clients_and_sinks_resume() {
     let backup = folder.path().join("backup").display().to_string();
     node.ok(&["source", "add", "chain", "demo:interval=20ms,transfers=1", "--to", &LAST.to_string()]);
     node.ok(&["source", "pause", "chain"]);
-    load_diamond(&node);
+    node.load_diamond();
     node.ok(&["sink", "add", "db", &postgres.create("first"), "--input", "diamond"]);
     node.ok(&["sink", "add", "hook", &format!("webhook:{}", receiver.url()), "--input", "erc20_transfers"]);
     node.ok(&["source", "resume", "chain"]);

@@ -2,7 +2,7 @@ use std::fs;
 
 use tempfile::TempDir;
 use weir_tests::sinks::Receiver;
-use weir_tests::{Node, plugin, wait_for, weir};
+use weir_tests::{Node, assert_has, plugin, wait_for, weir};
 
 use crate::support::*;
 

@@ -1,4 +1,4 @@
-use weir_tests::{Node, plugin};
+use weir_tests::{Node, assert_has, plugin};
 
 use crate::support::*;
 

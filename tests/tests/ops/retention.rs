@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tempfile::TempDir;
 use weir_stream::{Area, Mark, RECORDS_TYPE, Schema, Store, Table};
 use weir_tests::sinks::Receiver;
-use weir_tests::{Node, plugin, wait_for};
+use weir_tests::{Node, assert_has, plugin, wait_for};
 
 use crate::support::*;
 

@@ -91,13 +91,6 @@ pub fn refused(command: &mut Command) -> String {
     stderr
 }
 
-#[track_caller]
-pub fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "`{part}` is not in:\n{text}");
-    }
-}
-
 /// Every file under a folder, with its size.
 pub fn files(folder: &Path) -> Vec<(std::path::PathBuf, u64)> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();

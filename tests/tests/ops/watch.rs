@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use tempfile::TempDir;
 use weir_tests::sinks::Receiver;
-use weir_tests::{Node, Process, free_port, json_lines, plugin, skip, succeed, wait_for, weir};
+use weir_tests::{Node, Process, assert_has, free_port, json_lines, plugin, skip, succeed, wait_for, weir};
 
 use crate::support::*;
 

@@ -9,7 +9,7 @@ use serde_json::json;
 use weir_sources::{Detail, SourceOptions};
 use weir_stream::Phase;
 use weir_tests::rpc::{Chain, Finalized, Proxy, Reply, Source, Upstream, refusal};
-use weir_tests::{json_lines, plugin, succeed, weir};
+use weir_tests::{Node, json_lines, plugin, succeed, weir};
 
 use crate::{DETAILS, assert_level, bounded, follow, options};
 
@@ -168,6 +168,20 @@ fn r12_a_broken_endpoint_is_left_for_another_and_an_outage_is_waited_out() {
             });
         }
     });
+}
+
+#[test]
+fn r12_other_chains_carry_on_while_all_of_one_chains_endpoints_are_down() {
+    let (node, down, up) = (Node::start(), Proxy::start(Chain::new(10)), Proxy::start(Chain::new(10)));
+    for (name, proxy) in [("down", &down), ("up", &up)] {
+        node.ok(&["source", "add", name, &proxy.spec(), "--rpc-poll-ms", "10"]);
+        node.wait_for_block(name, 10);
+    }
+    down.on_request(|_, _| Some(Reply::new(503, "down")));
+    node.wait_for_state("sources", "down", "retrying");
+    up.with(|chain| chain.head = 30);
+    node.wait_for_block("up", 30);
+    assert_eq!(node.part("sources", "down")["state"], "retrying");
 }
 
 #[test]

@@ -132,6 +132,22 @@ fn r8_repeated_indexes_and_system_logs_are_all_kept() {
 }
 
 #[test]
+fn r6_logs_of_a_sibling_are_discarded_in_a_range_too() {
+    // Logs that carry their time need no header, so only the block's other logs can give a stray one away.
+    let proxy = Proxy::start(Chain::new(400));
+    let mut is_first = true;
+    proxy.on_call(move |call, chain| {
+        let mut result = chain.answer(call)?;
+        let logs = result.as_array_mut().filter(|_| call.range().is_some()).into_iter().flatten();
+        if let Some(log) = logs.filter(|log| number(&log["blockNumber"]) == 103).last().filter(|_| is_first) {
+            (log["blockHash"], log["data"], is_first) = (format!("0x{:b>64}", "").into(), "0xbad0".into(), false);
+        }
+        Ok(result)
+    });
+    assert_level(&mut follow(&[proxy.spec()], bounded(Detail::Logs, 0, 300)), &proxy);
+}
+
+#[test]
 fn r9_unknown_types_are_kept_and_absent_fields_stay_absent() {
     let proxy = Proxy::start(Chain { transactions: |_| 4, ..Chain::new(1) });
     proxy.on_call(|call, chain| {

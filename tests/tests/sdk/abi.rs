@@ -9,9 +9,9 @@ use alloy_primitives::{B256, U256};
 use serde_json::{Value, json};
 use weir_tests::rpc::{Anvil, bytes, number};
 use weir_tests::sdk::Desk;
-use weir_tests::{Replay, json_lines, shared};
+use weir_tests::{Replay, assert_has, json_lines, shared};
 
-use crate::{LANGUAGES, assert_has};
+use crate::LANGUAGES;
 
 #[test]
 fn every_shared_abi_gives_a_plugin_that_builds_and_decodes_each_event() {

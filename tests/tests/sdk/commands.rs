@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use serde_json::{Value, json};
 use weir_tests::rpc::{Anvil, TRANSFER};
 use weir_tests::sdk::{Desk, failure, records_of};
-use weir_tests::{Node, Process, json_lines, plugin, succeed, wait_for};
+use weir_tests::{Node, Process, assert_has, json_lines, plugin, succeed, wait_for};
 
-use crate::{DEMO, assert_has};
+use crate::DEMO;
 
 fn snapshot(desk: &Desk, folder: &str) -> Vec<Value> {
     json_lines(&desk.read(&format!("{folder}/snapshot.jsonl"))).iter().map(|line| line["record"].clone()).collect()

@@ -1,18 +1,11 @@
 //! Every example in the docs on writing plugins, built and run.
 
-use std::fs;
-
 use serde_json::{Value, json};
 use weir_tests::sdk::Desk;
-use weir_tests::{checkout, json_lines, plugin, succeed};
+use weir_tests::{assert_has, json_lines, plugin, succeed};
 
-use crate::{DEMO, LANGUAGES, assert_has, line_of};
-
-fn examples(page: &str, language: &str) -> Vec<String> {
-    let text = fs::read_to_string(checkout().join("docs").join(page)).unwrap();
-    let blocks = text.split("```").skip(1).step_by(2);
-    blocks.filter_map(|block| block.strip_prefix(&format!("{language}\n"))).map(String::from).collect()
-}
+use crate::manual::examples;
+use crate::{DEMO, LANGUAGES, line_of};
 
 fn snapshot(desk: &Desk, project: &str) -> Vec<Value> {
     desk.ok(&["plugin", "test", project]);

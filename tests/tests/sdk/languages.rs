@@ -4,9 +4,9 @@ use std::fs;
 
 use serde_json::json;
 use weir_tests::sdk::{Desk, records_of, script};
-use weir_tests::{Node, Replay, json_lines, plugin, succeed, wait_for};
+use weir_tests::{Node, Replay, assert_has, json_lines, plugin, succeed, wait_for};
 
-use crate::{DEMO, assert_has, line_of};
+use crate::{DEMO, line_of};
 
 fn a_new_project_builds_tests_and_gives_the_rust_rows(language: &str) -> Desk {
     let (desk, name) = (Desk::new(&format!("new_{language}")), "my-first");

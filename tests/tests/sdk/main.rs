@@ -4,18 +4,12 @@ mod abi;
 mod commands;
 mod guide;
 mod languages;
+mod manual;
 
 const DEMO: &str = "demo:interval=0";
 
 /// Each language, and its project's source.
 const LANGUAGES: [(&str, &str); 3] = [("rust", "src/lib.rs"), ("ts", "plugin.ts"), ("python", "plugin.py")];
-
-#[track_caller]
-fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "`{part}` is missing from:\n{text}");
-    }
-}
 
 /// The number of the line that holds `part`.
 #[track_caller]

@@ -4,10 +4,9 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
+use weir_tests::rpc::{Chain, Proxy};
 use weir_tests::sinks::{Postgres, Readers, Receiver, Reply, Workload};
-use weir_tests::{Node, Process, Replay, plugin, succeed, wait_for, weir};
-
-use crate::feed::assert_says;
+use weir_tests::{Node, Process, Replay, assert_has, plugin, succeed, wait_for, weir};
 
 #[test]
 fn recorded_blocks_give_the_right_answers_in_postgres_duckdb_and_pyarrow() {
@@ -41,6 +40,31 @@ fn recorded_blocks_give_the_right_answers_in_postgres_duckdb_and_pyarrow() {
 }
 
 #[test]
+fn a_run_goes_on_where_it_was_after_its_passwords_change() {
+    let Some(server) = Postgres::start() else { return };
+    let (folder, receiver, chain) = (TempDir::new().unwrap(), Receiver::start(), Proxy::start(Chain::new(100)));
+    let with =
+        |url: &str, password: &str| url.replace("postgres@", "").replace("//", &format!("//postgres:{password}@"));
+    for sink in [server.url("postgres"), format!("webhook:{}", receiver.url())] {
+        for (password, last) in [("old", "3"), ("new", "7")] {
+            let (source, sink) = (with(&chain.spec(), password), with(&sink, password));
+            succeed(weir(folder.path()).args([
+                "run",
+                &plugin("logs"),
+                "--source",
+                &source,
+                "--to",
+                last,
+                "--sink",
+                &sink,
+            ]));
+        }
+    }
+    assert_eq!((&*server.sql("postgres", "SELECT count(*) FROM logs"), receiver.requests().len()), ("12", 12));
+    assert_eq!(chain.header("authorization").unwrap(), "Basic cG9zdGdyZXM6bmV3", "the new password is the one sent");
+}
+
+#[test]
 fn a_failing_sink_holds_back_nothing_and_the_commands_manage_it() {
     let Some(server) = Postgres::start() else { return };
     let (node, receiver) = (Node::start(), Receiver::start());
@@ -54,14 +78,14 @@ fn a_failing_sink_holds_back_nothing_and_the_commands_manage_it() {
     node.wait_for_state("sinks", "hook", "halted");
     wait_for_end("db");
     let shown = [node.ok(&["status"]), node.ok(&["sink", "list"]), node.ok(&["status", "--json"])];
-    assert_says(&shown[0], &["410 Gone", "weir sink resume"]);
+    assert_has(&shown[0], &["410 Gone", "weir sink resume"]);
     assert!(!shown.concat().contains("SECRET") && !node.log().contains("SECRET"));
     node.ok(&["sink", "resume", "hook"]);
     wait_for_end("hook");
 
     let count = || server.sql("postgres", "SELECT count(*) FROM transfers");
     let rows = count();
-    assert_says(&node.fails(&["sink", "add", "again", &url, "--input", "transfers"]), &["has a writer, the sink `db`"]);
+    assert_has(&node.fails(&["sink", "add", "again", &url, "--input", "transfers"]), &["has a writer, the sink `db`"]);
     node.ok(&["sink", "pause", "db"]);
     node.ok(&["sink", "reset", "db"]);
     assert_eq!(count(), "0");
@@ -131,5 +155,5 @@ fn a_terminal_gets_a_table_with_its_reorgs() {
     let lines: Vec<Vec<&str>> = shown.lines().map(|line| line.split_whitespace().collect()).collect();
     assert!(lines.contains(&vec!["block", "token", "holder", "balance"]), "{shown}");
     assert!(lines.iter().any(|cells| matches!(cells[..], ["40", token, _, _] if token.contains('…'))), "{shown}");
-    assert_says(&shown, &["<< reorg: all after block"]);
+    assert_has(&shown, &["<< reorg: all after block"]);
 }

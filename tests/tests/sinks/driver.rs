@@ -2,9 +2,9 @@
 
 use weir_sinks::{Context, SinkConfig, SinkOptions, describe};
 use weir_tests::sinks::{Postgres, Readers, Receiver, block_on};
-use weir_tests::{free_port, wait_for};
+use weir_tests::{assert_has, free_port, wait_for};
 
-use crate::feed::{Feed, Live, assert_says, refusal};
+use crate::feed::{Feed, Live, refusal};
 use crate::simulation::tables;
 
 #[test]
@@ -50,7 +50,7 @@ fn a_bad_spec_is_refused_with_the_way_out_and_no_secret() {
         (format!("function:http://127.0.0.1:{port}/SECRET?key=SECRET"), "refused"),
     ] {
         let error = refusal(&feed.sink(&spec));
-        assert_says(&error, &[cause, "\nhelp: "]);
+        assert_has(&error, &[cause, "\nhelp: "]);
         assert!(!error.contains("SECRET"), "{error}");
     }
 }
@@ -70,7 +70,7 @@ fn a_bad_option_is_refused() {
         (folder, SinkOptions { tables: vec!["_weir".into()], ..none() }, "cannot be called"),
     ] {
         let error = refusal(&feed.sink_with(spec, options));
-        assert_says(&error, &[cause, "\nhelp: "]);
+        assert_has(&error, &[cause, "\nhelp: "]);
         assert!(!error.contains("SECRET"), "{error}");
     }
 }
@@ -86,6 +86,15 @@ fn a_spec_is_shown_without_its_secrets() {
         ("parquet:/data/out", "parquet:/data/out"),
     ] {
         assert_eq!(describe(&SinkConfig { spec: spec.into(), ..SinkConfig::default() }), shown);
+    }
+}
+
+#[test]
+fn s4_no_part_of_a_password_is_shown_whatever_it_holds() {
+    let starts = ["postgres", "mongodb+srv", "webhook:https", "parquet:s3", "mysql"];
+    for text in weir_fuzz::damaged(&[b"p@ss:word".into()]).take(1000) {
+        let show = |spec: &str| describe(&SinkConfig { spec: spec.into(), ..SinkConfig::default() });
+        weir_fuzz::assert_hides_passwords(&starts, &String::from_utf8_lossy(&text), show);
     }
 }
 
@@ -117,7 +126,7 @@ fn a_sink_starts_where_it_is_told_and_a_reset_never_removes_what_was_pruned() {
     feed.finalize(3);
     feed.writer.prune(2).unwrap();
     feed.writer.commit().unwrap();
-    assert_says(&refusal(&feed.sink(&spec)), &["was pruned", "--from-sequence 2"]);
+    assert_has(&refusal(&feed.sink(&spec)), &["was pruned", "--from-sequence 2"]);
 
     let cx = feed.sink_with(&spec, from(Some(5)));
     feed.drain(&cx);
@@ -126,7 +135,7 @@ fn a_sink_starts_where_it_is_told_and_a_reset_never_removes_what_was_pruned() {
     feed.drain(&cx);
     feed.writer.prune(6).unwrap();
     feed.writer.commit().unwrap();
-    assert_says(&block_on(weir_sinks::reset(&cx)).unwrap_err().to_string(), &["could not be written again"]);
+    assert_has(&block_on(weir_sinks::reset(&cx)).unwrap_err().to_string(), &["could not be written again"]);
     assert_eq!(crate::parquet::ranges(&out.join("log")), [(6, 8)]);
 }
 
@@ -145,9 +154,9 @@ fn a_new_node_takes_over_once_it_has_caught_up_and_agrees() {
 
     (0..5).for_each(|_| other.block::<&str>(&[]));
     other.finalize(5);
-    assert_says(&other.halts(&take_over(&other)), &["not from stream"]);
+    assert_has(&other.halts(&take_over(&other)), &["not from stream"]);
     grow(&mut new, 2);
-    assert_says(&new.halts(&take_over(&new)), &["at block 4 already"]);
+    assert_has(&new.halts(&take_over(&new)), &["at block 4 already"]);
     let sink = Live::start(&take_over(&new));
     grow(&mut new, 6);
     sink.wait_for_block(6);

@@ -193,11 +193,6 @@ pub fn refusal(cx: &Context) -> String {
     format!("{:#}", block_on(weir_sinks::check(cx)).unwrap_err())
 }
 
-#[track_caller]
-pub fn assert_says(text: &str, parts: &[&str]) {
-    parts.iter().for_each(|part| assert!(text.contains(part), "`{part}` is not in: {text}"));
-}
-
 /// A sink that follows its stream.
 pub struct Live {
     cx: Context,

@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 use weir_sinks::{Context, SinkOptions};
 use weir_stream::{Phase, Table};
 use weir_tests::sinks::{Receiver, Reply, Request, block_on};
-use weir_tests::wait_for;
+use weir_tests::{assert_has, wait_for};
 
-use crate::feed::{Feed, Live, assert_says};
+use crate::feed::{Feed, Live};
 use crate::simulation::tables;
 
 const KEY: &str = "MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw";
@@ -127,7 +127,7 @@ fn w2_only_2xx_advances() {
     ] {
         receiver.script(&[reply]);
         let error = feed.halts(&cx);
-        assert_says(&error, &[cause, "\nhelp: "]);
+        assert_has(&error, &[cause, "\nhelp: "]);
         assert!(!error.contains("SECRET") && cx.activity.report().block.is_none(), "{error}");
     }
     assert_eq!(receiver.requests().len(), 3);
@@ -147,6 +147,33 @@ fn w2_only_2xx_advances() {
     live.wait_for_block(2);
     live.stop();
     assert_eq!(summaries(&receiver.distinct("feed")), ["0:1", "1:2"]);
+}
+
+#[test]
+fn w2_a_backlog_from_a_long_outage_is_delivered_once_in_order_and_without_its_orphans() {
+    let (mut receiver, mut feed) = (Receiver::start(), Feed::new(tables()));
+    let live = Live::start(&sink(&feed, "function", &receiver, None));
+    feed.block(&["log+0|1"]);
+    live.wait_for_block(1);
+    receiver.stop();
+    feed.block(&["log+0|2"]);
+    wait_for("a retry", || (live.report().state == Phase::Retrying).then_some(()));
+    // An hour of Ethereum, with forks that are final long before the receiver is back.
+    for block in 3..=300 {
+        if block % 50 == 0 {
+            feed.block(&["log+0|0"]);
+            feed.fork(block - 1);
+        }
+        feed.block(&[format!("log+0|{block}")]);
+    }
+    feed.finalize(290);
+    receiver.script(&[Reply::Status(503), Reply::With(503, "retry-after", "Sun, 06 Nov 1994 08:49:37 GMT")]);
+    receiver.restart();
+    live.wait_for_block(300);
+    assert_eq!(live.report().error, None);
+    live.stop();
+    let delivered = summaries(&receiver.distinct("feed")).join(" ");
+    assert_eq!(delivered, Vec::from_iter((1..=300).map(|block| format!("{}:{block}", block - 1))).join(" "));
 }
 
 #[test]
@@ -178,7 +205,7 @@ fn w3_a_function_hears_of_a_reorg_and_a_webhook_never_sees_the_orphan() {
     assert_eq!((values(&webhook), values(&eager)), (json!([10, 12]), json!([10, 11, 12])));
 
     feed.fork(1);
-    assert_says(&feed.halts(&cx), &["weir sink reset out"]);
+    assert_has(&feed.halts(&cx), &["weir sink reset out"]);
     block_on(weir_sinks::reset(&cx)).unwrap();
     feed.drain(&cx);
     assert_eq!(summaries(&function.distinct("feed"))[3..], ["undo 0", "0:10"]);

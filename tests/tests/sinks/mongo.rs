@@ -1,8 +1,9 @@
 use mongodb::bson::{Bson, DateTime, Decimal128, doc};
 use weir_stream::{Table, TableKind};
+use weir_tests::assert_has;
 use weir_tests::sinks::{Mongo, Proxy};
 
-use crate::feed::{Feed, I256_MIN, U256_MAX, assert_says, bigint_min, every_type, extremes, plain, table};
+use crate::feed::{Feed, I256_MIN, U256_MAX, bigint_min, every_type, extremes, plain, table};
 use crate::simulation;
 
 const DB: &str = "app";
@@ -83,13 +84,33 @@ fn m2_large_batches_are_split_and_an_oversize_document_halts() {
     feed.fork(2);
     feed.block(&["log+1|x"]);
     feed.block(&["log+2|x".into(), format!("kv=7|{}", "x".repeat(16 << 20))]);
-    assert_says(&feed.halts(&cx), &["table `kv`", "id = 7", "block 4", "the limit is", "\nhelp: "]);
+    assert_has(&feed.halts(&cx), &["table `kv`", "id = 7", "block 4", "the limit is", "\nhelp: "]);
     assert_eq!((sizes("log"), sizes("kv"), cx.activity.report().block), (20_000_001, 15_000_000, Some(3)));
 
     server.command(DB, doc! {"collMod": "log", "validator": {"id": {"$ne": 13}}});
     feed.fork(3);
     feed.block(&["log+12|x", "log+13|x"]);
-    assert_says(&feed.halts(&cx), &["table `log`", "record 1", "block 4", "validation"]);
+    assert_has(&feed.halts(&cx), &["table `log`", "record 1", "block 4", "validation"]);
+}
+
+#[test]
+fn names_that_look_like_operators_or_paths_stay_names() {
+    let Some(server) = Mongo::start(false) else { return };
+    let mut feed =
+        Feed::new(vec![table("kv", TableKind::Keyed, &["$gt", "a.b"], &["$gt:u32", "a.b:u32", "json:json"])]);
+    let cx = feed.sink(&server.url(DB));
+    let nested = |depth| "[".repeat(depth) + "1" + &"]".repeat(depth);
+    // The deepest JSON that a stream takes has to fit in an undo document too.
+    feed.block(&[r#"kv=1|1|{"$ref":"x","$set":{"$id":1}}"#.into(), format!("kv=2|2|{}", nested(90))]);
+    feed.drain(&cx);
+    let before = server.documents(DB, "kv");
+    feed.block(&["kv-1|1", "kv=2|2|0"]);
+    feed.drain(&cx);
+    assert_eq!(server.documents(DB, "kv")[0].get_document("_id").unwrap(), &doc! {"_$gt": 2i64, "a.b": 2i64});
+    feed.fork(1);
+    feed.drain(&cx);
+    let after = server.documents(DB, "kv");
+    assert!(before.len() == 2 && before.iter().all(|document| after.contains(document)), "{after:?}");
 }
 
 fn simulate(is_replica_set: bool) {

@@ -9,9 +9,10 @@ use rand::{Rng, SeedableRng};
 use tokio_util::sync::CancellationToken;
 use weir_sinks::{Context, SinkOptions};
 use weir_stream::{Table, TableKind};
+use weir_tests::assert_has;
 use weir_tests::sinks::{Proxy, Readers, S3, Verdict, block_on};
 
-use crate::feed::{Feed, I256_MIN, Live, U256_MAX, assert_says, bigint_min, every_type, extremes, refusal, table};
+use crate::feed::{Feed, I256_MIN, Live, U256_MAX, bigint_min, every_type, extremes, refusal, table};
 use crate::simulation::{self, tables};
 
 fn sink(feed: &Feed, options: SinkOptions) -> Context {
@@ -206,7 +207,7 @@ fn a_folder_has_one_writer_and_other_files_are_left_alone() {
     assert!(!out.exists());
     fs::create_dir_all(out.join("log")).unwrap();
     fs::write(out.join("log/mine.parquet"), "").unwrap();
-    assert_says(&refusal(&cx), &["`log` holds rows"]);
+    assert_has(&refusal(&cx), &["`log` holds rows"]);
     fs::rename(out.join("log/mine.parquet"), out.join("log/_notes")).unwrap();
     let rows = || ranges(&out.join("log")).iter().map(|(first, last)| (last + 1 - first) as usize).sum();
     simulation::ownership(&cx.config.spec, rows);

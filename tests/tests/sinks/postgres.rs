@@ -5,11 +5,9 @@ use rand::{Rng, SeedableRng};
 use weir_sinks::SinkOptions;
 use weir_stream::{Table, TableKind};
 use weir_tests::sinks::{Postgres, Proxy, Verdict, block_on};
-use weir_tests::{succeed, wait_for};
+use weir_tests::{assert_has, succeed, wait_for};
 
-use crate::feed::{
-    Feed, I256_MIN, Live, U256_MAX, assert_says, bigint_min, every_type, extremes, plain, refusal, table,
-};
+use crate::feed::{Feed, I256_MIN, Live, U256_MAX, bigint_min, every_type, extremes, plain, refusal, table};
 use crate::simulation::{self, tables};
 
 const DB: &str = "postgres";
@@ -85,7 +83,8 @@ fn q4_names_are_quoted_and_long_ones_stay_apart() {
     let Some(server) = Postgres::start() else { return };
     let long = |end: &str| format!("{}{end}", "é".repeat(40));
     let (one, two) = (format!("{}:i64", long("1")), format!("{}:i64", long("2")));
-    let columns = ["from:i64", "say \"hi\"; DROP TABLE x':i64", "_cursor:i64", "gone:i64", &one, &two];
+    let columns =
+        ["from:i64", "say \"hi\"; DROP TABLE x':i64", "_cursor:i64", "gone:i64", &one, &two, "xmin:i64?", "_xmin:i64?"];
     let mut feed = Feed::new(["a", "b"].map(|end| table(&long(end), TableKind::Keyed, &["from"], &columns)).into());
     let cx = feed.sink_with(&server.url(DB), SinkOptions { db_schema: Some("My \"App".into()), ..Default::default() });
     feed.block(&[long("a=1|2|3|4|5|6"), long("b=1|7|7|7|7|7")]);
@@ -97,7 +96,7 @@ fn q4_names_are_quoted_and_long_ones_stay_apart() {
         server.sql(DB, "SELECT format('%I.%I', schemaname, tablename) FROM pg_tables WHERE tablename LIKE 'é%'");
     let mut rows: Vec<String> = names.lines().map(|name| server.sql(DB, &format!("TABLE {name}"))).collect();
     rows.sort();
-    assert_eq!(rows, ["0|1|2|3|4|5|6", "0|1|7|7|7|7|7"]);
+    assert_eq!(rows, ["0|1|2|3|4|5|6||", "0|1|7|7|7|7|7||"]);
     assert!(names.starts_with(r#""My ""App"."#), "{names}");
 }
 
@@ -200,10 +199,10 @@ fn q7_a_refused_row_halts_at_its_block_and_is_named() {
         let body = |id| if id == 72 { const_hex::encode(&noise) } else { "00".into() };
         feed.block(&(block * 10..block * 10 + 5).map(|id| format!("posts+{id}|{}", body(id))).collect::<Vec<_>>());
     }
-    assert_says(&feed.halts(&cx), &["table `posts`", "id = 72", "block 7", "index row", "\nhelp: "]);
+    assert_has(&feed.halts(&cx), &["table `posts`", "id = 72", "block 7", "index row", "\nhelp: "]);
     assert_eq!((cx.activity.report().block, &*server.sql(DB, "SELECT max(id) FROM posts")), (Some(6), "64"));
     server.sql(DB, "DROP INDEX bodies");
-    assert_says(&feed.halts(&cx), &["table `posts`", "id = 133", "block 13", "lucky"]);
+    assert_has(&feed.halts(&cx), &["table `posts`", "id = 133", "block 13", "lucky"]);
     assert!(!cx.activity.report().detail.contains_key("retries"));
 
     server.sql(
@@ -232,9 +231,9 @@ fn the_users_own_tables_take_typed_rows_and_json() {
         CREATE TABLE activity (id serial PRIMARY KEY, kind text, amount numeric, who bytea, _cursor bigint);
         INSERT INTO activity (kind) VALUES ('mine')",
     );
-    assert_says(&refusal(&cx), &["ALTER TABLE \"public\".\"owners\" ADD _cursor bigint"]);
+    assert_has(&refusal(&cx), &["ALTER TABLE \"public\".\"owners\" ADD _cursor bigint"]);
     server.sql(DB, "ALTER TABLE owners ADD _cursor bigint");
-    assert_says(&refusal(&cx), &["table `owners`", "give the table a primary key"]);
+    assert_has(&refusal(&cx), &["table `owners`", "give the table a primary key"]);
     server.sql(DB, "ALTER TABLE owners ADD PRIMARY KEY (id)");
     block_on(weir_sinks::check(&cx)).unwrap();
     assert_eq!(server.sql(DB, "SELECT count(*) FROM pg_tables WHERE schemaname = 'public'"), "2");
@@ -284,7 +283,7 @@ fn blocks_are_rows_and_dropped_tables_are_noticed() {
     feed.block(&["kv=1|1", "log+1|1"]);
     feed.drain(&cx);
     server.sql(DB, "DROP TABLE log");
-    assert_says(&feed.halts(&cx), &["table `log` is gone", "weir sink reset"]);
+    assert_has(&feed.halts(&cx), &["table `log` is gone", "weir sink reset"]);
     server.sql(DB, "DROP TABLE kv");
     feed.drain(&cx);
     assert_eq!(server.sql(DB, "SELECT * FROM kv, log"), "0|1|1|0|1|1");
@@ -301,7 +300,10 @@ fn tls_checks_what_the_sslmode_asks_for() {
     let Some(mut server) = Postgres::start() else { return };
     let mut feed = Feed::new(tables());
     let (url, data) = (server.url(DB), server.data_dir());
-    assert_says(&refusal(&feed.sink(&format!("{url}?sslmode=require"))), &["server does not support TLS"]);
+    assert_has(
+        &refusal(&feed.sink(&format!("{url}?sslmode=require"))),
+        &["server does not support TLS", "sslmode=prefer"],
+    );
     let certify = |name: &str, more: &str| {
         let args =
             format!("req -x509 -nodes -newkey rsa:2048 -subj /CN={name} -keyout {name}.key -out {name}.crt {more}");
@@ -336,7 +338,7 @@ fn tls_checks_what_the_sslmode_asks_for() {
         (server.url("strict"), Some("client certificate")),
     ] {
         match refused {
-            Some(cause) => assert_says(&refusal(&feed.sink(&spec)), &[cause]),
+            Some(cause) => assert_has(&refusal(&feed.sink(&spec)), &[cause]),
             None => block_on(weir_sinks::check(&feed.sink(&spec))).unwrap(),
         }
     }

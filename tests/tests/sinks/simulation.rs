@@ -8,9 +8,10 @@ use rand::{RngExt, SeedableRng};
 use tokio_util::sync::CancellationToken;
 use weir_sinks::{Context, SinkOptions};
 use weir_stream::{Table, TableKind};
+use weir_tests::assert_has;
 use weir_tests::sinks::{Proxy, Verdict, block_on};
 
-use crate::feed::{Feed, Live, assert_says, refusal, table};
+use crate::feed::{Feed, Live, refusal, table};
 
 pub fn tables() -> Vec<Table> {
     vec![
@@ -116,11 +117,11 @@ pub fn ownership(spec: &str, count: impl Fn() -> usize) {
     feed.drain(&first);
 
     let second = Context { name: "second".into(), ..feed.sink_with(spec, options(false)) };
-    assert_says(&refusal(&second), &["already has a writer, the sink `out`", "--take-over"]);
-    assert_says(&feed.halts(&second), &["already has a writer"]);
+    assert_has(&refusal(&second), &["already has a writer, the sink `out`", "--take-over"]);
+    assert_has(&feed.halts(&second), &["already has a writer"]);
     assert!(block_on(weir_sinks::reset(&second)).is_err());
     block_on(weir_sinks::release(&second)).unwrap();
-    assert_says(&refusal(&second), &["already has a writer"]);
+    assert_has(&refusal(&second), &["already has a writer"]);
     assert_eq!(count(), 1);
 
     // Released, the data stays. Another stream is refused, and the same one continues.
@@ -128,9 +129,9 @@ pub fn ownership(spec: &str, count: impl Fn() -> usize) {
     let mut other = Feed::new(tables());
     other.block(&["log+9|9"]);
     other.finalize(1);
-    assert_says(&refusal(&other.sink(spec)), &["not from stream `feed`", "help:"]);
+    assert_has(&refusal(&other.sink(spec)), &["not from stream `feed`", "help:"]);
     let reshaped = Feed::new(vec![table("log", TableKind::Append, &[], &["text:text"])]);
-    assert_says(&refusal(&reshaped.sink(spec)), &["another stream", "help:"]);
+    assert_has(&refusal(&reshaped.sink(spec)), &["another stream", "help:"]);
     add(&mut feed);
     let running = Live::start(&second);
     running.wait_for_block(2);
@@ -140,7 +141,7 @@ pub fn ownership(spec: &str, count: impl Fn() -> usize) {
     let third = feed.sink_with(spec, options(true));
     feed.drain(&third);
     add(&mut feed);
-    assert_says(&format!("{:#}", running.join().unwrap_err()), &["writer"]);
+    assert_has(&format!("{:#}", running.join().unwrap_err()), &["writer"]);
     assert_eq!(count(), 2);
     feed.drain(&third);
     assert_eq!(count(), 3);
@@ -148,7 +149,7 @@ pub fn ownership(spec: &str, count: impl Fn() -> usize) {
     // A cut below final data empties nothing unasked.
     feed.fork(1);
     add(&mut feed);
-    assert_says(&feed.halts(&third), &["from sequence 1", "weir sink reset out"]);
+    assert_has(&feed.halts(&third), &["from sequence 1", "weir sink reset out"]);
     assert_eq!(count(), 3);
     block_on(weir_sinks::reset(&third)).unwrap();
     assert_eq!(count(), 0);
@@ -160,7 +161,7 @@ pub fn ownership(spec: &str, count: impl Fn() -> usize) {
     replayed.block(&["log+new"]);
     replayed.finalize(1);
     let third = Context { stream: replayed.writer.stream().clone(), ..third };
-    assert_says(&replayed.halts(&third), &["weir sink reset out"]);
+    assert_has(&replayed.halts(&third), &["weir sink reset out"]);
     block_on(weir_sinks::reset(&third)).unwrap();
     replayed.drain(&third);
     assert_eq!(count(), 1);
