@@ -95,6 +95,10 @@ fn s2_a_failed_write_stops_acknowledgements_until_a_restart_and_loses_nothing() 
     limit(None);
     node.command(&["source", "resume", "notes"]).output().unwrap();
     assert_stays_failed(&node.http);
+    if let Some(grpcurl) = weir_tests::tool("grpcurl") {
+        let check = || succeed(Command::new(&grpcurl).args(["-plaintext", &node.grpc, "grpc.health.v1.Health/Check"]));
+        wait_for("gRPC's health check to fail", || check().contains("NOT_SERVING").then_some(()));
+    }
     node.restart();
     assert_holds_and_goes_on(&node.data_dir(), &node.http, acknowledged);
 }

@@ -52,17 +52,17 @@ fn has_flag(command: &clap::Command, flag: &str) -> bool {
 
 #[test]
 fn every_command_and_flag_that_the_text_names_exists() {
-    const OF_OTHER_PROGRAMS: [&str; 3] = ["persist-to-fs", "sink-id", "workspace"];
     let mut root = weir_node::grammar();
     root.build();
     for name in pages() {
         let prose: String = page(&name).split("```").step_by(2).collect();
-        for span in prose.split('`').skip(1).step_by(2).filter(|it| it.starts_with("weir ") || it.starts_with("--")) {
+        let names_other_programs = ["development.md", "migrating.md", "performance.md"].contains(&&*name);
+        let is_weirs = |span: &&str| span.starts_with("weir ") || (span.starts_with("--") && !names_other_programs);
+        for span in prose.split('`').skip(1).step_by(2).filter(is_weirs) {
             let mut command = &root;
             for word in span.trim_start_matches("weir ").split_whitespace() {
                 if let Some(flag) = word.strip_prefix("--").and_then(|flag| flag.split('=').next()) {
-                    let is_known = flag.is_empty() || has_flag(command, flag) || OF_OTHER_PROGRAMS.contains(&flag);
-                    assert!(is_known, "{name}: `{span}`");
+                    assert!(flag.is_empty() || has_flag(command, flag), "{name}: `{span}`");
                 } else if span.starts_with("weir ") && command.has_subcommands() && word.starts_with(char::is_lowercase)
                 {
                     command = command.find_subcommand(word).unwrap_or_else(|| panic!("{name}: `{span}`"));
@@ -131,7 +131,7 @@ impl Reader {
     /// For a command that never ends.
     #[track_caller]
     fn run_until(&self, name: &str, start: &str, printed: &str) {
-        let mut process = Process::spawn(self.command(name, start).stdout(Stdio::piped()));
+        let mut process = Process::spawn(self.command(name, start).stdout(Stdio::piped()).stderr(Stdio::null()));
         let mut lines = BufReader::new(process.0.stdout.take().unwrap()).lines().map_while(Result::ok);
         assert!(lines.any(|line| line.contains(printed)), "`{start}` ended without `{printed}`");
     }
@@ -158,6 +158,8 @@ fn the_commands_for_one_job_work() {
 #[test]
 fn the_commands_for_a_node_work() {
     let (Some(_), mut reader) = (tool("grpcurl"), Reader::new("manual_node")) else { return };
+    // The node would expand it, and was started without it.
+    reader.places.push(("${RPC_URL}", reader.chain.url.clone()));
     reader.run("README.md", "weir source add");
     reader.run("README.md", "weir plugin load");
     reader.node.ok(&["plugin", "load", &plugin("erc20_transfers")]);
@@ -167,6 +169,7 @@ fn the_commands_for_a_node_work() {
     reader.run_until("protocol.md", "grpcurl", r#"\"table\":\"transfers\""#);
     reader.run_until("firehose.md", "grpcurl", "STEP_NEW");
     reader.run_until("filters.md", "weir stream tail", "heartbeat");
+    reader.node.ok(&["plugin", "remove", "erc20_balances"]);
     reader.run("running-plugins.md", "weir plugin load");
     reader.run("protocol.md", "weir source add");
     reader.node.wait_for_block("transfers", 18_001_103);
