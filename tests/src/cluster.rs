@@ -31,10 +31,14 @@ pub struct Worker {
 impl Worker {
     /// It takes one job at a time, and has reached the queue when this returns.
     pub fn start(queue: &str, rpc_url: &str) -> Self {
+        Self::start_in(queue, variables(rpc_url))
+    }
+
+    pub fn start_in(queue: &str, variables: Vec<(&str, String)>) -> Self {
         let folder = TempDir::new().expect("a temporary folder");
         let log = fs::File::create(folder.path().join("log")).expect("a log file");
         let mut command = weir(&folder.path().join("data"));
-        command.args(["worker", "--queue", queue, "--jobs", "1"]).envs(variables(rpc_url)).stderr(log);
+        command.args(["worker", "--queue", queue, "--jobs", "1"]).envs(variables).stderr(log);
         let mut worker = Self { process: Process::spawn(&mut command), folder };
         wait_for("a worker to start", || {
             assert!(worker.process.0.try_wait().expect("a worker's status").is_none(), "{}", worker.log());

@@ -133,13 +133,13 @@ impl Tokens {
         Ok(Self { store, callers: RwLock::new(callers), is_closed })
     }
 
-    /// Takes an admin token for as long as this process runs.
-    pub fn admit_admin(&self, token: &str) -> Result<()> {
+    /// Takes a token for as long as this process runs.
+    pub fn admit(&self, token: &str, scope: Scope) -> Result<()> {
         ensure!(
             token.trim().len() >= MIN_GIVEN_BYTES && token.trim().bytes().all(|byte| byte.is_ascii_graphic()),
             "it needs {MIN_GIVEN_BYTES} or more ASCII characters, and no space\nhelp: `openssl rand -hex 32` makes one"
         );
-        self.callers.write().insert(hash(token), Caller::with_scopes(&[Scope::Admin]));
+        self.callers.write().insert(hash(token), Caller::with_scopes(&[scope]));
         self.is_closed.store(true, Ordering::SeqCst);
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! nats-server, with JetStream.
 
 use std::net::TcpStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use async_nats::jetstream::{self, message::StreamMessage};
@@ -48,12 +48,12 @@ impl Nats {
     /// Kills the server, and starts it with no data.
     pub fn wipe(&mut self) {
         self.kill();
-        std::fs::remove_dir_all(self.folder().join("jetstream")).expect("remove the server's data");
+        std::fs::remove_dir_all(self.folder.path().join("jetstream")).expect("remove the server's data");
         self.restart();
     }
 
-    pub fn folder(&self) -> &Path {
-        self.folder.path()
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().expect("a running server").0.id()
     }
 
     pub fn url(&self) -> String {

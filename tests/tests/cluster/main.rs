@@ -2,6 +2,7 @@
 
 mod archive;
 mod failover;
+mod manifests;
 mod workers;
 
 use serde_json::Value;

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -10,6 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::Global;
 use super::apply::Apply;
+use crate::access::Scope;
 use crate::config::Config;
 use crate::graph::{Node, Retain, parse_duration};
 use crate::server::{self, FAREWELL, Listeners, socket};
@@ -43,9 +45,12 @@ impl Serve {
 
         let config = self.config.as_deref().map(Config::read).transpose()?;
         let node = Node::open(&global.data_dir, self.archive).await?;
-        if let Some(token) = std::env::var("WEIR_ADMIN_TOKEN").ok().filter(|token| !token.is_empty()) {
-            node.tokens.admit_admin(&token).context("cannot use WEIR_ADMIN_TOKEN")?;
+        for (variable, scope) in [("WEIR_ADMIN_TOKEN", Scope::Admin), ("WEIR_READ_TOKEN", Scope::Read)] {
+            if let Some(token) = std::env::var(variable).ok().filter(|token| !token.is_empty()) {
+                node.tokens.admit(&token, scope).with_context(|| format!("cannot use {variable}"))?;
+            }
         }
+        node.monitor.awaits_config.store(config.is_some(), Ordering::SeqCst);
         let listeners = Listeners::bind(self.listening, &node).await?;
         node.resume()?;
         node.start_archiving(self.retain.is_none());
@@ -68,6 +73,7 @@ impl Serve {
 async fn configure(global: &Global, node: &Arc<Node>, config: Option<Config>, retain: Option<Retain>) -> Result<()> {
     if let Some(config) = config {
         Apply::at_start(&global.connect_here(false).await?, &config).await?;
+        node.monitor.awaits_config.store(false, Ordering::SeqCst);
     }
     retain.into_iter().for_each(|retain| node.start_retention(retain));
     Ok(())

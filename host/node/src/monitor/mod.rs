@@ -4,6 +4,7 @@ mod metrics;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -27,6 +28,8 @@ const KINDS: [Kind; 3] = [Kind::Source, Kind::Plugin, Kind::Sink];
 pub struct Monitor {
     pub grpc: Traffic,
     pub http: Traffic,
+    /// The file of `--config` is not applied yet, so the node may lack its streams.
+    pub awaits_config: AtomicBool,
     seen: Mutex<Seen>,
 }
 
@@ -172,6 +175,8 @@ impl Node {
         let mut problems = Vec::new();
         problems
             .extend(self.store.failure().map(|error| format!("the store has failed, and needs a restart: {error}")));
+        let awaits_config = self.monitor.awaits_config.load(Ordering::SeqCst);
+        problems.extend(awaits_config.then(|| "the file of --config is not applied yet".into()));
         let scarce = self.free_bytes().filter(|free| *free < MIN_FREE_BYTES);
         problems.extend(scarce.map(|free| format!("the disk is full: {} MiB are left", free >> 20)));
         for ((kind, name), track) in &self.monitor.seen.lock().parts {

@@ -4,6 +4,7 @@
 //! Every result is checked, and a wrong one fails the run. A missed goal does not.
 
 mod clients;
+mod cluster;
 mod firehose;
 mod goals;
 mod languages;
@@ -34,6 +35,7 @@ enum Part {
     Languages,
     Firehose,
     Rpc,
+    Cluster,
 }
 
 #[derive(Parser)]
@@ -71,6 +73,7 @@ fn main() -> Result<()> {
             Part::Languages => languages::run(&flags),
             Part::Firehose => firehose::run(),
             Part::Rpc => rpc::run(&flags),
+            Part::Cluster => cluster::run(&flags, &mut goals),
         }?;
     }
     goals.print();
