@@ -1,5 +1,6 @@
 //! Reading a stream's stored messages and cuts.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -125,12 +126,24 @@ impl Stream {
 
     /// One message, or `None` past the head.
     pub fn message(&self, sequence: u64, parts: Parts) -> Result<Option<Message>> {
-        self.reading(|reader| (sequence < reader.status.length).then(|| reader.message(sequence, parts)).transpose())
+        let read = |reader: Reader<'_>| (sequence < reader.status.length).then(|| reader.message(sequence, parts));
+        self.reading_through(sequence, |reader| read(reader).transpose())
     }
 
     /// The sequence of the first message at or above `block`, or the length if there is none.
     pub fn seek_block(&self, block: u64) -> Result<u64> {
-        self.reading(|reader| reader.seek_block(block))
+        Ok(self.seek_block_in_epoch(block)?.1)
+    }
+
+    /// As [`Stream::seek_block`], with the epoch in which that holds. A recent block needs no read of the archive.
+    pub(crate) fn seek_block_in_epoch(&self, block: u64) -> Result<(u64, u64)> {
+        let (status, found) = self.reading(|reader| {
+            let status = reader.status;
+            Ok((status.clone(), reader.seek_block(status.first_stored..status.length, block)?))
+        })?;
+        let archived = Reader { stream: self, status: &status };
+        let is_stored = found > status.first_stored;
+        Ok((status.epoch, if is_stored { found } else { archived.seek_block(status.first..found, block)? }))
     }
 
     /// The status, and all the cuts after `epoch` as one.
@@ -140,8 +153,15 @@ impl Stream {
 
     /// Runs `read` on a status that the store is sure to match.
     pub(crate) fn reading<T>(&self, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
-        let _no_rewrite = self.shared.rewriting.read();
+        self.reading_through(u64::MAX, read)
+    }
+
+    /// As [`Stream::reading`], for a read that starts at `sequence`, or looks at earlier messages.
+    /// If those are archived it takes no lock, so that an archive which hangs holds up no fork and no other reader.
+    pub(crate) fn reading_through<T>(&self, sequence: u64, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
+        let lock = self.shared.rewriting.read();
         let status = self.status();
+        let _no_rewrite = (sequence >= status.first_stored).then_some(lock);
         if status.removed {
             return Err(Error::Removed(self.name().into()));
         }
@@ -202,6 +222,12 @@ impl Reader<'_> {
             let filter = filter.filter(|_| end >= status.first_stored);
             messages = archive.read(from, parts, filter).map_err(Error::Archive)?;
             messages.retain(|message| message.sequence < end);
+            // After a rewind, other blocks may have taken the place of these.
+            let now = stream.status();
+            let cut = Reader { stream, status: &now }.cut_since(status.epoch)?;
+            if cut.zip(messages.last()).is_some_and(|(cut, last)| cut.below_final && cut.sequence <= last.sequence) {
+                return Err(Error::Archive(anyhow::anyhow!("the stream was rewound during the read")));
+            }
         } else {
             let mut size = 0;
             'chunks: for chunk in self.chunks(from) {
@@ -257,9 +283,9 @@ impl Reader<'_> {
         Ok(self.message(position - 1, Parts::View)?.mark.as_progress(self.status.schema.order()))
     }
 
-    pub fn seek_block(self, block: u64) -> Result<u64> {
+    fn seek_block(self, among: Range<u64>, block: u64) -> Result<u64> {
         let is_below = |sequence| Ok(self.message(sequence, Parts::View)?.mark.number() < Some(block));
-        partition_point(self.status.first, self.status.length, is_below)
+        partition_point(among.start, among.end, is_below)
     }
 
     /// All the cuts after `epoch`, as one.

@@ -83,7 +83,22 @@ struct Place {
 impl Subscription {
     pub(crate) fn new(stream: Stream, options: Options) -> Result<Self> {
         let changes = stream.watch();
-        let cursor = stream.reading(|reader| first_cursor(reader, &options))?;
+        let position = match options.start {
+            Start::Sequence(position) | Start::Position { position, .. } => Some(position),
+            Start::Cursor(_) => None,
+        };
+        let cursor = loop {
+            let block = options.from_block.filter(|_| position == Some(0));
+            let sought = block.map(|block| stream.seek_block_in_epoch(block)).transpose()?;
+            let found = sought.map(|(_, found)| found);
+            let cursor = stream.reading_through(found.or(position).unwrap_or(0).saturating_sub(1), |reader| {
+                let stands = sought.is_none_or(|(epoch, _)| epoch == reader.status.epoch);
+                stands.then(|| first_cursor(reader, &options, found)).transpose()
+            })?;
+            if let Some(cursor) = cursor {
+                break cursor;
+            }
+        };
         let is_checked = !matches!(options.start, Start::Cursor(_));
         let place = Place { options, cursor, is_checked, schema: None, previous: None, has_more: true, is_done: false };
         Ok(Self { stream, changes, place })
@@ -111,7 +126,7 @@ impl Subscription {
     /// Reads what there is now, which may be nothing. It blocks on the disk only.
     pub fn poll(&mut self) -> Result<Batch> {
         self.changes.mark_unchanged();
-        self.stream.reading(|reader| {
+        self.stream.reading_through(self.place.cursor.position, |reader| {
             let mut events = Vec::new();
             let cut = self.place.read(reader, &mut events)?;
             Ok(Batch { events, status: Arc::new(reader.status.clone()), cut })
@@ -140,7 +155,8 @@ impl Subscription {
     }
 }
 
-fn first_cursor(reader: Reader<'_>, options: &Options) -> Result<Cursor> {
+/// `found` is the first message at or above `from_block`, for a reader that starts there.
+fn first_cursor(reader: Reader<'_>, options: &Options, found: Option<u64>) -> Result<Cursor> {
     let status = reader.status;
     let not_covered = |reason: String| Error::NotCovered { stream: reader.stream.name().into(), reason };
     let first_block = status.schema.first_block();
@@ -159,8 +175,7 @@ fn first_cursor(reader: Reader<'_>, options: &Options) -> Result<Cursor> {
         Start::Sequence(sequence) => (status.epoch, sequence.min(status.length)),
         Start::Position { epoch, position } => (epoch, position),
     };
-    if let (Some(block), 0) = (options.from_block, position) {
-        let found = reader.seek_block(block)?;
+    if let Some(found) = found {
         // If pruning came this far, it may have taken messages from `block` on.
         position = if found > status.first { found } else { 0 };
     }

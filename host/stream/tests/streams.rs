@@ -1,9 +1,12 @@
 //! Cursors, bounds and finality, on a real store.
 
+use std::sync::{Arc, Barrier};
+
 use bytes::Bytes;
 use tempfile::TempDir;
 use weir_stream::{
-    Digest, Error, EventKind, Filter, Mark, Message, Options, Order, Parts, Schema, Start, Store, Subscription, Writer,
+    Archive, Digest, Error, EventKind, Filter, Mark, Message, Options, Order, Parts, Schema, Start, Store,
+    Subscription, Writer,
 };
 
 /// A stream whose blocks are named like `11a`. Block 10 has sequence 0.
@@ -319,4 +322,43 @@ fn messages_written_ahead_of_a_commit_that_failed_are_never_served() {
         let message = stream.message(sequence, Parts::All).unwrap().unwrap();
         assert_eq!((message.payload[0], message.view[0]), (b'b', b'b'), "message {sequence}");
     }
+}
+
+/// Each read meets the test twice: when it has begun, and when it may end.
+struct SlowArchive(Vec<Message>, Barrier);
+
+impl Archive for SlowArchive {
+    fn read(&self, from: u64, _: Parts, _: Option<&dyn Filter>) -> anyhow::Result<Vec<Message>> {
+        self.1.wait();
+        self.1.wait();
+        Ok(self.0[from as usize..].into())
+    }
+}
+
+#[test]
+fn an_archive_that_hangs_holds_up_only_its_own_readers() {
+    let mut chain = Chain::new("seed", "10a 11a 12a 13a");
+    chain.finalize("11a");
+    let archived = [0, 1].map(|sequence| chain.writer.message(sequence, Parts::All).unwrap());
+    let archive = Arc::new(SlowArchive(archived.into(), Barrier::new(2)));
+    chain.writer.stream().set_archive(archive.clone());
+    chain.writer.evict(2);
+    chain.writer.commit().unwrap();
+
+    let mut old = chain.subscribe(Options::default());
+    let reading = std::thread::spawn(move || read(&mut old));
+    archive.1.wait();
+    chain.add("13b");
+    assert!(read(&mut chain.subscribe(Options { from_block: Some(13), ..Options::default() })).contains("13b"));
+    archive.1.wait();
+    let told = reading.join().unwrap();
+    assert!(told.contains("10a") && told.contains("13b") && !told.contains("13a"), "{told}");
+
+    let mut old = chain.subscribe(Options::default());
+    let reading = std::thread::spawn(move || old.poll().map(drop));
+    archive.1.wait();
+    chain.writer.rewind(0, &Mark::default()).unwrap();
+    chain.writer.commit().unwrap();
+    archive.1.wait();
+    assert!(matches!(reading.join().unwrap(), Err(Error::Archive(_))), "its messages may be of either branch");
 }
