@@ -4,6 +4,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_nats::{Client, ConnectOptions};
 use percent_encoding::percent_decode_str;
 use url::Url;
+use weir_stream::secret;
 
 const DEFAULT_PORT: u16 = 4222;
 
@@ -18,8 +19,8 @@ fn decoded(text: &str) -> String {
 impl Address {
     /// Takes a URL whose `${VAR}` is expanded.
     pub fn parse(text: &str) -> Result<Self> {
-        let url = Url::parse(text.trim()).ok().filter(|url| url.scheme() == "nats" && url.has_host());
-        let url = url.context("that is not the URL of a NATS server\nhelp: write nats://HOST:PORT")?;
+        let url = secret::parse_plain(text.trim()).filter(|url| url.scheme() == "nats");
+        let url = url.context("that is not the URL of a NATS server\nhelp: write nats://HOST:PORT, with any `/`, `?` or `#` in a password percent-encoded")?;
         for (option, value) in url.query_pairs() {
             match (&*option, &*value) {
                 ("tls", "true") => {}

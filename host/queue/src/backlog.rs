@@ -11,7 +11,7 @@ use async_nats::{Client, connection};
 use futures::StreamExt;
 use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -62,10 +62,17 @@ struct Desk {
     client: watch::Receiver<Option<Client>>,
 }
 
+/// Jobs enter the queue in order, since the node needs them so. Each waits for the turn before it to be dropped.
+struct Turn {
+    before: oneshot::Receiver<()>,
+    _own: oneshot::Sender<()>,
+}
+
 /// It must be made inside a tokio runtime. Dropping it leaves its jobs in the queue, where they do no harm.
 pub struct Backlog<T> {
     desk: Desk,
     jobs: VecDeque<AbortOnDropHandle<T>>,
+    last_turn: oneshot::Receiver<()>,
     joined: u64,
     opened: Instant,
     _listener: AbortOnDropHandle<()>,
@@ -77,7 +84,14 @@ impl<T: Send + 'static> Backlog<T> {
         let (connected, client) = watch::channel(None);
         let desk = Desk { queue: Queue::parse(url)?, board: Arc::default(), client };
         let _listener = AbortOnDropHandle::new(tokio::spawn(desk.clone().listen(connected)));
-        Ok(Self { desk, jobs: VecDeque::new(), joined: 0, opened: Instant::now(), _listener })
+        Ok(Self {
+            desk,
+            jobs: VecDeque::new(),
+            last_turn: oneshot::channel().1,
+            joined: 0,
+            opened: Instant::now(),
+            _listener,
+        })
     }
 
     pub fn has_room(&self) -> bool {
@@ -91,7 +105,10 @@ impl<T: Send + 'static> Backlog<T> {
         Found: Future<Output = Result<Option<T>>> + Send + 'static,
     {
         let place = self.joined + self.jobs.len() as u64;
-        self.jobs.push_back(AbortOnDropHandle::new(tokio::spawn(self.desk.clone().see_through(place, job, find))));
+        let (_own, over) = oneshot::channel();
+        let turn = Turn { before: std::mem::replace(&mut self.last_turn, over), _own };
+        self.jobs
+            .push_back(AbortOnDropHandle::new(tokio::spawn(self.desk.clone().see_through(place, turn, job, find))));
     }
 
     /// The oldest job's result, or `None` if there is no job. It is safe to cancel.
@@ -150,20 +167,24 @@ impl Desk {
     }
 
     /// Has a job done, however many tries that takes.
-    async fn see_through<T, Found>(self, place: u64, job: Job, find: impl Fn() -> Found) -> T
+    async fn see_through<T, Found>(self, place: u64, turn: Turn, job: Job, find: impl Fn() -> Found) -> T
     where
         Found: Future<Output = Result<Option<T>>>,
     {
         let (tell, mut ends) = mpsc::unbounded_channel();
         self.board.lock().waiting.insert(job.key.clone(), tell);
-        let mut tries = 0;
+        let (mut tries, mut turn) = (0, Some(turn));
         let result = loop {
-            let found = match find().await {
-                Ok(None) => match self.have_run(&job, &mut ends).await {
+            let (found, mut turn) = (find().await, turn.take());
+            if let Some(turn) = &mut turn {
+                let _ = (&mut turn.before).await;
+            }
+            let found = match (found, turn) {
+                (Ok(None), turn) => match self.have_run(&job, turn, &mut ends).await {
                     Ok(()) => find().await,
                     Err(error) => Err(error),
                 },
-                known => known,
+                (known, _) => known,
             };
             let elsewhere = "a worker ran it, but its result is not here\nhelp: give workers the node's archive";
             let error = match found.and_then(|found| found.context(elsewhere)) {
@@ -189,7 +210,12 @@ impl Desk {
     }
 
     /// Keeps a job in the queue until a worker reports its end.
-    async fn have_run(&self, job: &Job, ends: &mut mpsc::UnboundedReceiver<Option<String>>) -> Result<()> {
+    async fn have_run(
+        &self,
+        job: &Job,
+        mut turn: Option<Turn>,
+        ends: &mut mpsc::UnboundedReceiver<Option<String>>,
+    ) -> Result<()> {
         let client = self.client.clone().wait_for(Option::is_some).await?.clone().context("there is no connection")?;
         loop {
             if self.publish(&client, job).await.is_err() {
@@ -197,6 +223,7 @@ impl Desk {
                 self.queue.open(&client).await?;
                 self.publish(&client, job).await?;
             }
+            drop(turn.take());
             // A report can be lost. The job is then queued again, and its worker finds it done.
             match timeout(SILENCE, ends.recv()).await {
                 Ok(Some(Some(failure))) => bail!(failure),

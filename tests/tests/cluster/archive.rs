@@ -7,7 +7,7 @@ use weir_tests::cluster::{self, Gate, Worker};
 use weir_tests::firehose::files_ending;
 use weir_tests::rpc::{Chain, Proxy, number};
 use weir_tests::sinks::{Nats, S3};
-use weir_tests::{Follower, plugin, wait_for};
+use weir_tests::{Follower, Node, json_lines, plugin, wait_for};
 
 use crate::{add_copy, add_rpc, chain, hashes, hashes_of, wait_for_archive, wait_for_error};
 
@@ -15,6 +15,14 @@ use crate::{add_copy, add_rpc, chain, hashes, hashes_of, wait_for_archive, wait_
 fn lowest_fetched(rpc: &Proxy<Chain>) -> Option<u64> {
     let calls = rpc.calls("eth_getBlockByNumber");
     calls.iter().filter(|call| call.params[1] == true).map(|call| number(&call.params[0])).min()
+}
+
+/// The blocks with a second transaction, by a filter.
+fn rare_blocks(node: &Node, stream: &str) -> Vec<u64> {
+    let filter = format!(r#"{{"logs":[{{"addresses":["0x{:040x}"]}}]}}"#, 0xa1);
+    let events = json_lines(&node.ok(&["stream", "tail", stream, "--filter", &filter, "--no-follow", "--json"]));
+    let data = events.iter().filter(|event| event["type"] == "data");
+    data.map(|event| event["block"]["number"].as_u64().unwrap()).collect()
 }
 
 #[test]
@@ -41,9 +49,7 @@ fn an_empty_node_serves_all_history_at_once_and_uploads_nothing() {
 
     // The writer's index leads a filter to its one block.
     wait_for("the indexes to be listed", || (gate.count("LIST", "index") > 0).then_some(()));
-    let filter = format!(r#"{{"logs":[{{"addresses":["0x{:040x}"]}}]}}"#, 0xa1);
-    let rare = reader.ok(&["stream", "tail", "copy", "--filter", &filter, "--no-follow", "--json"]);
-    assert!(rare.matches(r#""type":"data""#).count() == 1 && rare.contains(r#""number":1234"#), "{rare}");
+    assert_eq!(rare_blocks(&reader, "copy"), [1234]);
     assert!(gate.count("GET", "/side/") < 12, "{:?}", gate.take());
 
     rpc.with(|chain| chain.head = 3500);
@@ -97,6 +103,50 @@ fn a_writer_takes_what_others_wrote_while_it_was_away_and_one_on_another_branch_
     astray.wait_for_block("eth", 1500);
     assert_eq!((hashes(&astray, "eth"), lowest_fetched(&astray_rpc)), (hashes_of(&other, 0), Some(0)));
     assert!(contents() == written);
+}
+
+#[test]
+fn a_rewind_into_adopted_history_reaches_every_node_and_a_second_writer_takes_over() {
+    let folder = TempDir::new().unwrap();
+    // Block 1234 has a rare log on the first branch, and block 1235 on the second.
+    let old = Chain { transactions: |number| if number == 1234 { 2 } else { 0 }, ..chain(1600) };
+    let (archive, rpc) = (folder.path().to_str().unwrap(), Proxy::start(old));
+    let [first, second, reader] = [&rpc.url, &rpc.url, ""].map(|url| cluster::node(archive, url));
+    add_rpc(&first, &[]);
+    wait_for("an index", || files_ending(folder.path(), ".idx").pop());
+    add_rpc(&second, &[]);
+    add_copy(&reader, "eth", &[&second]);
+    reader.wait_for_block("eth", 1600);
+    assert_eq!(rare_blocks(&reader, "eth"), [1234]);
+
+    [&first, &second].iter().for_each(|writer| _ = writer.ok(&["source", "pause", "eth"]));
+    rpc.with(|chain| {
+        chain.fork(1150, 1600);
+        chain.transactions = |number| if number == 1235 { 2 } else { 0 };
+    });
+    let rewind = |writer: &Node| {
+        writer.ok(&["source", "rewind", "eth", "--to", "1149"]);
+        writer.ok(&["source", "resume", "eth"]);
+    };
+    rewind(&second);
+    wait_for_error(&second, ("sources", "eth"), "/archive/error", "1100.dbin.zst is damaged, or holds other blocks");
+    rewind(&first);
+    for node in [&first, &second, &reader] {
+        wait_for("the new branch", || (hashes(node, "eth") == rpc.with(|chain| hashes_of(chain, 0))).then_some(()));
+        wait_for_archive(node, "eth", 1499);
+        assert_eq!(rare_blocks(node, "eth"), [1235]);
+    }
+
+    // Both branches' indexes are there now.
+    let late = cluster::node(archive, "");
+    add_copy(&late, "eth", &[&second]);
+    drop(first);
+    rpc.with(|chain| chain.head = 1700);
+    for node in [&second, &reader, &late] {
+        wait_for_archive(node, "eth", 1599);
+        assert_eq!(rare_blocks(node, "eth"), [1235]);
+        node.ok(&["verify"]);
+    }
 }
 
 #[test]

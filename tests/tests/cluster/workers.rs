@@ -114,9 +114,20 @@ fn a_failing_job_is_shown_and_leaves_no_short_bundle() {
     let worker = Worker::start(&nats.url(), &astray.url);
     let error = wait_for_error(&node, SOURCE, "/error", "the job for blocks 0 to 999 failed");
     assert!(error.contains("has another block 2100 than the node's"), "{error}");
-    assert!(node.ok(&["status"]).contains("eth: 1 workers, 0 jobs joined, 3 queued"));
+    wait_for("the queue's line", || node.ok(&["status"]).find("eth: 1 workers, 0 jobs joined, 3 queued"));
     assert!(worker.process.terminate().success());
     assert_eq!(files_ending(folder.path(), ".zst").len(), 0);
+
+    // Each of these stops with a job in hand.
+    let stuck = Proxy::start(chain.clone());
+    stuck.on_request(|_, _| Some(Reply { hangs: true, ..Reply::new(200, "") }));
+    wait_for("a job to be blamed", || {
+        let (before, worker) = (stuck.calls("").len(), Worker::start(&nats.url(), &stuck.url));
+        wait_for("a job to be taken", || (stuck.calls("").len() > before).then_some(()));
+        let is_blamed = worker.log().contains("5 workers stopped while they ran it");
+        assert!(worker.process.terminate().success());
+        is_blamed.then_some(())
+    });
 
     // By number it lacks the last block of a bundle, and the last and the first of a range.
     let lacks = |call: &Call| ["0x63", "0x3e7", "0x3e8"].contains(&call.params[0].as_str().unwrap_or_default());
@@ -211,6 +222,7 @@ fn what_workers_cannot_do_is_refused_at_once() {
         (&node, &["demo"][..], "only from `evm-rpc`"),
         (&node, &[RPC, "--detail", "logs"], "only whole blocks"),
         (&node, &[&path], "may hold a key"),
+        (&node, &["evm-rpc:http://127.0.0.1:1/${S3_KEY}/hunter2hunter2"], "may hold a key"),
         (&node, &[&user], "may hold a key"),
         (&node, &[RPC, "--rpc-header", "Key: hunter2"], "may hold a key"),
         (&plain, &[&rpc.spec()], "start the node with --archive"),

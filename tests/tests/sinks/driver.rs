@@ -91,7 +91,7 @@ fn a_spec_is_shown_without_its_secrets() {
 
 #[test]
 fn s4_no_part_of_a_password_is_shown_whatever_it_holds() {
-    let starts = ["postgres", "mongodb+srv", "webhook:https", "parquet:s3", "mysql"];
+    let starts = ["postgres", "mongodb+srv", "webhook:https", "parquet:s3", "nats", "mysql"];
     for text in weir_fuzz::damaged(&[b"p@ss:word".into()]).take(1000) {
         let show = |spec: &str| describe(&SinkConfig { spec: spec.into(), ..SinkConfig::default() });
         weir_fuzz::assert_hides_passwords(&starts, &String::from_utf8_lossy(&text), show);

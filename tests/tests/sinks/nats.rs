@@ -6,9 +6,9 @@ use async_nats::jetstream::stream::Config;
 use weir_sinks::{Context, SinkOptions};
 use weir_stream::TableKind;
 use weir_tests::sinks::{Nats, Proxy, Verdict, block_on};
-use weir_tests::wait_for;
+use weir_tests::{assert_has, wait_for};
 
-use crate::feed::{Feed, Live, assert_says, refusal, table};
+use crate::feed::{Feed, Live, refusal, table};
 
 fn notes() -> Feed {
     Feed::new(vec![table("notes", TableKind::Append, &[], &["text:text"])])
@@ -28,12 +28,11 @@ fn create(server: &Nats, config: Config) {
     server.with(|context| async move { context.create_or_update_stream(config).await.map(drop).unwrap() });
 }
 
+/// The ids of the data events that a client sends in these bytes.
 fn ids(bytes: &[u8]) -> Vec<String> {
-    String::from_utf8_lossy(bytes)
-        .lines()
-        .filter_map(|line| line.strip_prefix("Nats-Msg-Id: "))
-        .map(Into::into)
-        .collect()
+    let text = String::from_utf8_lossy(bytes);
+    let data = text.split("HPUB ").filter(|message| message.contains("Weir-Type: data"));
+    data.flat_map(str::lines).filter_map(|line| line.strip_prefix("Nats-Msg-Id: ")).map(Into::into).collect()
 }
 
 #[test]
@@ -44,16 +43,21 @@ fn k1_lost_acks_repeat_nothing_an_oversize_message_halts_and_the_undo_is_in_orde
     feed.block(&["notes+a"]);
     feed.drain(&cx);
 
-    // The first try never arrives. The second does, and its ack is lost.
+    // The first try never arrives. The second does, and then nothing more gets through, its ack included.
     let sent = Arc::new(Mutex::new(Vec::new()));
     let tries = sent.clone();
     proxy.rule(move |bytes| {
         let mut tries = tries.lock().unwrap();
-        let Some(id) = ids(bytes).into_iter().next() else { return Verdict::Pass };
-        tries.push(id);
-        match tries.len() {
-            1 => Verdict::Answer(b""),
-            2 => Verdict::LoseReply,
+        match (tries.len(), ids(bytes).into_iter().next()) {
+            (0, Some(id)) => {
+                tries.push(id);
+                Verdict::Answer(b"")
+            }
+            (1, Some(id)) => {
+                tries.push(id);
+                Verdict::LoseReply
+            }
+            (2, _) => Verdict::Answer(b""),
             _ => Verdict::Pass,
         }
     });
@@ -62,6 +66,7 @@ fn k1_lost_acks_repeat_nothing_an_oversize_message_halts_and_the_undo_is_in_orde
     wait_for("the unacknowledged message", || (story(&server, "app.notes") == "0=a 1=b").then_some(()));
     assert_eq!(live.report().position, Some(1), "the cursor follows acks");
     live.kill();
+    proxy.rule(|_| Verdict::Pass);
     let sent = sent.lock().unwrap().clone();
     assert_eq!(sent[0], sent[1], "a repeat has the same id");
 
@@ -74,7 +79,7 @@ fn k1_lost_acks_repeat_nothing_an_oversize_message_halts_and_the_undo_is_in_orde
     feed.block(&["notes+d"]);
     feed.block(&[format!("notes+{}", "x".repeat(1 << 20))]);
     feed.block(&["notes+e"]);
-    assert_says(&feed.halts(&cx), &["sequence 3 (block 4) is too large", "help: raise the server's max_payload"]);
+    assert_has(&feed.halts(&cx), &["sequence 3 (block 4) is too large", "help: raise the server's max_payload"]);
     assert_eq!(story(&server, "app.notes"), "0=a 1=b !1 1=c !1 1=b 2=d");
     assert_eq!(cx.activity.report().position, Some(3));
 
@@ -94,7 +99,7 @@ fn nothing_passes_a_message_that_the_stream_refuses() {
     for text in ["a", &"x".repeat(3000), "c"] {
         feed.block(&[format!("notes+{text}")]);
     }
-    assert_says(&feed.halts(&cx), &["sequence 1 (block 2) is too large"]);
+    assert_has(&feed.halts(&cx), &["sequence 1 (block 2) is too large"]);
     assert_eq!(story(&server, "notes"), "0=a");
     create(&server, config);
     feed.drain(&cx);
@@ -140,7 +145,7 @@ fn a_subject_has_one_writer_until_it_is_released_taken_over_or_reset() {
     let (first, second) = (feed.sink(&spec), Context { name: "second".into(), ..feed.sink(&spec) });
     feed.block(&["notes+a"]);
     feed.drain(&first);
-    assert_says(&refusal(&second), &["already has a writer, the sink `out`"]);
+    assert_has(&refusal(&second), &["already has a writer, the sink `out`"]);
     block_on(weir_sinks::release(&first)).unwrap();
     feed.block(&["notes+b"]);
     feed.drain(&second);
@@ -148,7 +153,7 @@ fn a_subject_has_one_writer_until_it_is_released_taken_over_or_reset() {
     let third = feed.sink_with(&spec, SinkOptions { take_over: true, ..SinkOptions::default() });
     feed.block(&["notes+c"]);
     feed.drain(&third);
-    assert_says(&feed.halts(&second), &["already has a writer"]);
+    assert_has(&feed.halts(&second), &["already has a writer"]);
     assert_eq!(story(&server, "notes"), "0=a 1=b 2=c");
 
     block_on(weir_sinks::reset(&third)).unwrap();
@@ -168,6 +173,7 @@ fn bad_addresses_are_refused_and_passwords_stay_hidden() {
         (format!("nats://app:hunter3@{host}/a.*"), "is not a subject"),
         (format!("nats://{host}/a%0D%0APUB"), "is not a subject"),
         (format!("nats://{host}?token=hunter3"), "unknown option"),
+        ("nats://localhost:1/hunter3@127.0.0.1".into(), "percent-encoded"),
         ("nats:hunter3".into(), "write nats://HOST:PORT"),
         (format!("{}/app.notes", open.url()), "takes more than `app.notes`"),
     ] {

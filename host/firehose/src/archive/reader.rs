@@ -278,12 +278,17 @@ impl Archive for Shelf {
             }
         }
         let load = self.plan(from, parts, if goes_on { LOAD_BYTES } else { 0 })?;
-        let pending = self.start(&load)?;
+        let (key, pending) = (key_of(&load.run), self.start(&load)?);
         if goes_on {
             // What fails here fails again, and is reported, when the reader gets there.
             let _ = self.read_ahead(load, limit);
         }
-        let mut messages = pending.wait()?;
+        let mut messages = pending.wait().or_else(|_| {
+            // After a rewind, another node may have replaced the files since their table was read.
+            self.contents.take(&key);
+            let load = self.plan(from, parts, 0)?;
+            Pending::start(load.fetch(self.folder(false)?)).wait()
+        })?;
         messages.truncate((limit - from) as usize);
         self.ends.put((from + messages.len() as u64, parts), ());
         Ok(messages)

@@ -43,7 +43,7 @@ impl Crews {
     }
 
     /// Refuses a queue for a plugin that workers could not run.
-    pub async fn check(&self, queue: &str, manifest: &Manifest, inputs: &[String]) -> Result<()> {
+    pub async fn check(&self, manifest: &Manifest, inputs: &[String]) -> Result<()> {
         const HELP: &str = "help: leave out --queue, or pass --queue '' to take it away";
         ensure!(!manifest.uses_eth_call, "workers cannot run a plugin that calls contracts\n{HELP}");
         let [input] = inputs else { anyhow::bail!("workers cannot run a plugin with several inputs\n{HELP}") };
@@ -54,8 +54,7 @@ impl Crews {
                  help: read a source at full detail, on a node that was started with --archive"
             )
         })?;
-        weir_chain::objects::check_has_no_secret(&archive.location().place)?;
-        weir_queue::check(queue).await
+        weir_chain::objects::check_has_no_secret(&archive.location().place)
     }
 
     /// See [`weir_runtime::Crews`].

@@ -140,7 +140,11 @@ impl Node {
         }
         let mut inputs = self.choose_inputs(name, manifest, &options.inputs, &previous.inputs)?;
         if let Some(queue) = &loaded.settings.queue {
-            self.crews.check(queue, manifest, &inputs).await?;
+            self.crews.check(manifest, &inputs).await?;
+            // A swap must not fail because a queue that it may never need is down.
+            if self.settings_of(name)?.queue.as_ref() != Some(queue) {
+                weir_queue::check(queue).await?;
+            }
         }
         let created = self.narrow_inputs(manifest, &mut inputs).await?;
         let wiring = Wiring { inputs, from_block: options.from.or(previous.from_block) };

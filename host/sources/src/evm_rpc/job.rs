@@ -32,6 +32,7 @@ use crate::{Context, SourceOptions};
 pub const RANGE_JOB: &str = "blocks-1";
 /// Without this, a job whose endpoints are gone would hold its worker for ever.
 const PATIENCE: Duration = Duration::from_secs(30);
+const LONGEST_PLAIN_WORD: usize = 12;
 /// Blocks that wait to be packed.
 const BLOCKS_AHEAD: usize = 16;
 
@@ -54,7 +55,8 @@ pub fn check_has_no_secret(urls: &[String], options: &SourceOptions) -> Result<(
     for url in urls {
         let after_scheme = url.split_once("://").map_or(&url[..], |(_, rest)| rest).trim_end_matches('/');
         let user = after_scheme.split(['/', '?']).next().and_then(|authority| authority.rsplit_once('@'));
-        let may_hold_key = after_scheme.contains(['/', '?']) && !after_scheme.contains("${");
+        let path = after_scheme.split_once(['/', '?']).map(|(_, path)| path);
+        let may_hold_key = path.is_some_and(|path| !path.contains("${") || has_long_word(path));
         ensure!(
             !may_hold_key && user.is_none_or(|(user, _)| user.ends_with('}')),
             "an endpoint's URL may hold a key, which jobs would carry to workers\n\
@@ -62,11 +64,22 @@ pub fn check_has_no_secret(urls: &[String], options: &SourceOptions) -> Result<(
         );
     }
     ensure!(
-        options.rpc_header.iter().all(|header| header.contains("${")),
+        options.rpc_header.iter().all(|header| header
+            .split_once(':')
+            .is_some_and(|(_, value)| value.contains("${") && !has_long_word(value))),
         "an --rpc-header may hold a key, which jobs would carry to workers\n\
          help: write its value as ${{VAR}}, and set that variable for the node and the workers"
     );
     Ok(())
+}
+
+/// Outside its variables. `v2` and `Bearer` are too short to be keys.
+fn has_long_word(text: &str) -> bool {
+    let mut written = text.split("${").enumerate().map(|(index, part)| match part.split_once('}') {
+        Some((_, after)) if index > 0 => after,
+        _ => part,
+    });
+    written.any(|part| part.split(['/', '?', '&', '=', ' ']).any(|word| word.len() > LONGEST_PLAIN_WORD))
 }
 
 impl RangeJob {
