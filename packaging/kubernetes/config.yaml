@@ -6,7 +6,7 @@ metadata:
 data:
   ARCHIVE: s3://my-bucket/weir
   AWS_REGION: us-east-1
-  QUEUE: nats://nats:4222
+  QUEUE: nats://nats:4222?tls=false
   WEIR_LOG_FORMAT: json
 ---
 apiVersion: v1

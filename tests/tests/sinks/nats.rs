@@ -1,12 +1,13 @@
 //! The `nats://` sink against a real server.
 
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use async_nats::jetstream::stream::Config;
 use weir_sinks::{Context, SinkOptions};
 use weir_stream::TableKind;
 use weir_tests::sinks::{Nats, Proxy, Verdict, block_on};
-use weir_tests::{assert_has, wait_for};
+use weir_tests::{assert_has, succeed, wait_for};
 
 use crate::feed::{Feed, Live, refusal, table};
 
@@ -159,6 +160,24 @@ fn a_subject_has_one_writer_until_it_is_released_taken_over_or_reset() {
     block_on(weir_sinks::reset(&third)).unwrap();
     feed.drain(&third);
     assert_eq!(story(&server, "notes"), "!0 0=a 1=b 2=c");
+}
+
+#[test]
+fn tls_is_verified_and_a_token_is_sent() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=weir-test \
+        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -keyout key.pem -out cert.pem";
+    succeed(Command::new("openssl").args(request.split_whitespace()).current_dir(&folder));
+    let [cert, key] = ["cert.pem", "key.pem"].map(|name| folder.path().join(name).display().to_string());
+    let secure = Nats::start_with(&["--tls", "--tlscert", &cert, "--tlskey", &key, "--auth", "hunter2"]);
+    let (Some(secure), Some(plain), mut feed) = (secure, Nats::start(), notes()) else { return };
+    let url = secure.url().replace("//", "//hunter2@");
+    assert_has(&refusal(&feed.sink(&url)), &["certificate"]);
+    assert_has(&refusal(&feed.sink(&format!("{}?tls=true", plain.url()))), &["has TLS"]);
+    feed.block(&["notes+a"]);
+    let cx = feed.sink(&format!("{url}?ca={cert}"));
+    feed.drain(&cx);
+    assert_eq!(cx.activity.report().position, Some(1));
 }
 
 #[test]

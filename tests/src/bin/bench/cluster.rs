@@ -1,8 +1,8 @@
 //! What workers add to the CPU of a backfill, and how many requests S3 gets.
 //!
 //! `replay-rpc` serves recorded mainnet blocks, and SeaweedFS holds the archive. One node does each job alone, and
-//! another with three workers; both must end in the same digest. CPU is that of every weir process and of nats-server,
-//! each started afresh so that nothing is cached. A proxy in this process counts the requests.
+//! another with three workers; both must end in the same digest. CPU is that of every weir process and of nats-server.
+//! A proxy in this process counts the requests.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -18,7 +18,8 @@ use crate::Flags;
 use crate::goals::{Goal::AtMost, Goals};
 use crate::measure::{memory_kb, reach, rest};
 
-const DEFAULT_BLOCKS: u64 = 6000;
+/// Each process then reads more than its cache holds.
+const DEFAULT_BLOCKS: u64 = 12_000;
 const WORKERS: usize = 3;
 
 type Requests = BTreeMap<String, usize>;
@@ -41,18 +42,15 @@ struct Rig<'a> {
     node: Node,
     gate: Gate,
     nats: Option<&'a Nats>,
-    rpc_url: &'a str,
+    workers: Vec<Worker>,
     last: u64,
 }
 
 impl Rig<'_> {
     /// Runs a command, and waits until `stream` has the last block and the archive is complete.
     fn measure(&mut self, stream: &str, command: &[&str]) -> Result<Outcome> {
-        self.node.restart();
         let queue = self.nats.map(Nats::url);
-        let workers: Vec<Worker> =
-            queue.iter().flat_map(|url| [(); WORKERS].map(|()| Worker::start(url, self.rpc_url))).collect();
-        let pids = || workers.iter().map(|worker| worker.process.0.id());
+        let pids = || self.workers.iter().map(|worker| worker.process.0.id());
         let cpu =
             || [rest(&self.node), pids().map(cpu_seconds).sum(), self.nats.map_or(0.0, |nats| cpu_seconds(nats.pid()))];
         let before = cpu();
@@ -91,7 +89,9 @@ pub fn run(flags: &Flags, goals: &mut Goals) -> Result<()> {
     let (replay, last) = (Replay::start(blocks + 100).context("replay-rpc is missing")?, blocks - 1);
     let mut rigs = [("alone", None), ("shared", Some(&nats))].map(|(prefix, nats)| {
         let gate = Gate::open(&s3, prefix);
-        Rig { node: cluster::node(&gate.archive, &replay.url), gate, nats, rpc_url: &replay.url, last }
+        let workers =
+            nats.iter().flat_map(|nats| [(); WORKERS].map(|()| Worker::start(&nats.url(), &replay.url))).collect();
+        Rig { node: cluster::node(&gate.archive, &replay.url), gate, nats, workers, last }
     });
     let (to, module) = (last.to_string(), plugin("erc20_transfers"));
     let mut compare = |stream: &str, command: &[&str]| {
@@ -101,7 +101,7 @@ pub fn run(flags: &Flags, goals: &mut Goals) -> Result<()> {
     };
     let ingest = compare("eth", &["source", "add", "eth", RPC, "--to", &to])?;
     let mut passes = Vec::new();
-    // The first compiles the module. Each has a limit of its own, so that it finds no earlier result.
+    // The first is not counted, as it starts each engine and compiles the module. Each has a limit of its own, so that it finds no earlier result.
     for pass in 0..=flags.passes {
         let (name, limit) = (format!("transfers-{pass}"), (10_000 + pass).to_string());
         passes.push(compare(
