@@ -31,6 +31,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
     };
     let marks = (0..3).map(|number| Mark::of_block(number, vec![7], 1)).collect();
     let ((frames, views), (_, records)) = (pack(3), pack(4));
-    let table = Table { marks, views, records }.encode_to_vec();
-    vec![[&(table.len() as u16).to_le_bytes()[..], &table, &frames].concat()]
+    vec![input(&Table { marks, views, records }, &frames)]
+}
+
+pub fn input(table: &Table, frames: &[u8]) -> Vec<u8> {
+    [&(table.encoded_len() as u16).to_le_bytes()[..], &table.encode_to_vec(), frames].concat()
 }

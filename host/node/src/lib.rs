@@ -12,6 +12,7 @@ mod backup;
 mod cli;
 mod cluster;
 mod command;
+mod compile;
 mod config;
 mod graph;
 mod monitor;

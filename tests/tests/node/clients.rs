@@ -120,6 +120,8 @@ fn a_reader_that_asks_for_more_than_a_stream_covers_is_refused() {
     let node = Node::start();
     node.ok(&["source", "add", "chain", "demo:interval=0", "--from", "10", "--to", "20"]);
     assert_has(&node.fails(&["stream", "tail", "chain", "--from-block", "5"]), &["starts at block 10", "\nhelp: "]);
+    let no_filter = node.command(&["stream", "tail", "chain", "--no-follow", "--filter", ""]).output().unwrap();
+    assert_eq!(no_filter.status.code(), Some(2), "a filter that a script failed to read is not taken for none");
     assert_has(&crate::refuse_load(&node, "subject", &["--from=5"]), &["starts at block 10", "\nhelp: "]);
     load(&node, "subject", &["--from=15"]);
     node.wait_for_block("subject", 20);

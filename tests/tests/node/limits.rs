@@ -8,7 +8,7 @@ use prost::Message as _;
 use serde_json::json;
 use tonic::Code;
 use tonic::codec::CompressionEncoding;
-use weir_abi::wire::{Field, put_bytes, put_field, put_varint};
+use weir_abi::wire::{Field, put_field};
 use weir_client::SubscribeRequest;
 use weir_firehose::pb::Any;
 use weir_firehose::pb::firehose::{BlockMetadata, Request};
@@ -82,29 +82,18 @@ fn eth_calls_past_their_limits_halt_the_plugin() {
     assert_stayed_under(&node, 400);
 }
 
-/// A core module with this many functions, each of `bytes` and with `locals`.
-fn module(functions: usize, bytes: usize, locals: u64) -> Vec<u8> {
-    let mut body = vec![1];
-    put_varint(&mut body, locals);
-    body.push(0x7f);
-    body.resize(bytes - 1, 0x01);
-    body.push(0x0b);
-    let (mut types, mut code) = (Vec::new(), Vec::new());
-    put_varint(&mut types, functions as u64);
-    code.clone_from(&types);
-    types.resize(types.len() + functions, 0);
-    (0..functions).for_each(|_| put_bytes(&mut code, &body));
-    let mut module = b"\0asm\x01\0\0\0".to_vec();
-    for (id, section) in [(1, &b"\x01\x60\0\0"[..]), (3, &types), (10, &code)] {
-        module.push(id);
-        put_bytes(&mut module, section);
-    }
-    module
+/// Some 70 KB that the compiler spends most of a gigabyte on: each of many locals is live across each of many branches.
+fn tangle() -> String {
+    let branches: String =
+        (1..6000).map(|at| format!("(if (local.get 0) (then (local.set {} (local.get 0))))", at % 4000 + 1)).collect();
+    let sum: String = (1..=4000).map(|local| format!("local.get {local} i32.add ")).collect();
+    format!("(func (param i32) (result i32) (local {}) {branches} local.get 0 {sum})", "i32 ".repeat(4000))
 }
 
 #[test]
 fn a_huge_module_or_manifest_is_refused_at_load() {
-    let node = node_with_chain(0);
+    // Reaching the usual limit would take the compiler long.
+    let node = Node::start_in(vec![("WEIR_COMPILE_MIB", "300".into())], &[]);
     let refusal = |path: &str| node.fails(&["plugin", "load", path]);
     assert_has(&refusal(&hollow(&node, "huge.wasm", 128 * MIB + 1)), &["limit of 128 MiB"]);
     let exports = ["describe", "process", "invalidate"].map(|name| format!(r#"(export "{name}" (func $f))"#)).concat();
@@ -115,13 +104,8 @@ fn a_huge_module_or_manifest_is_refused_at_load() {
             r#"(component (core module $m {core} (func (export "f"))) {instances} {lifted} {exports})"#
         ))
     };
-    let mut nested = b"\0asm\x0d\0\x01\0\x01".to_vec();
-    put_bytes(&mut nested, &module(1, MIB + 1, 0));
     for (module, cause) in [
-        (module(33, MIB, 0), "limit of 32 MiB of code"),
-        (module(100_001, 8, 0), "limit of 100000 functions"),
-        (nested, "a function has 1048577 bytes"),
-        (module(1, 64 << 10, 4097), "4097 locals"),
+        (twice(&tangle()).unwrap(), "compiling it takes more than the limit of 300 MiB"),
         // Each has one page more than half of the limit.
         (twice("(memory 2049)").unwrap(), "memory limit of 256 MiB"),
         (twice("(table 100001 funcref)").unwrap(), "100000"),

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use zstd::bulk::Compressor;
+use zstd::bulk::{Compressor, Decompressor};
 
 /// Higher levels save a few percent of space for twice the time.
 const LEVEL: i32 = 1;
@@ -35,9 +35,11 @@ pub struct Extent {
 
 impl Layout {
     pub fn holds(&self, count: usize) -> bool {
+        // With room to add to any of them.
+        let is_sound = |ends: &&Vec<u64>| ends.is_sorted() && ends.last() <= Some(&(u64::MAX / 2));
         (self.item_ends.len(), self.frame_items.last()) == (count, Some(&(count as u64)))
             && self.frame_items.len() == self.frame_ends.len()
-            && [&self.item_ends, &self.frame_items, &self.frame_ends].iter().all(|ends| ends.is_sorted())
+            && [&self.item_ends, &self.frame_items, &self.frame_ends].iter().all(is_sound)
     }
 
     /// The fewest whole frames that hold `item`, and `budget` bytes from it on.
@@ -60,7 +62,10 @@ impl Layout {
     pub fn unpack(&self, frames: &[u8], items: Range<usize>) -> Result<Vec<Bytes>> {
         let all = self.covering(items.clone()).items;
         let offset = |item| (start(&self.item_ends, item) - start(&self.item_ends, all.start)) as usize;
-        let raw = Bytes::from(zstd::bulk::decompress(frames, offset(all.end))?);
+        let mut raw = Vec::new();
+        raw.try_reserve_exact(offset(all.end))?;
+        Decompressor::new()?.decompress_to_buffer(frames, &mut raw)?;
+        let raw = Bytes::from(raw);
         ensure!(raw.len() == offset(all.end), "a frame is too short");
         Ok(items.map(|item| raw.slice(offset(item)..offset(item + 1))).collect())
     }

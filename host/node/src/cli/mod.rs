@@ -99,6 +99,9 @@ enum Action {
     /// Write the manual pages into a folder
     #[command(hide = true)]
     Man { folder: PathBuf },
+    /// Compile the module on stdin into a cache, as a node has a new one tried
+    #[command(hide = true)]
+    Compile { cache: PathBuf },
 }
 
 pub fn grammar() -> clap::Command {
@@ -156,6 +159,7 @@ fn execute(action: Action, global: &Global) -> Result<()> {
                 clap_complete::generate(shell, &mut grammar(), "weir", &mut script);
                 Ok(std::io::stdout().write_all(&script)?)
             }
+            Action::Compile { cache } => crate::compile::run_trial(&cache),
             Action::Man { folder } => Ok(clap_mangen::generate_to(grammar(), folder)?),
         }
     });

@@ -18,7 +18,8 @@ use super::parts::Manage;
 use super::progress::Progress;
 use super::render::{self, text};
 use crate::command::{Command, Kind, LoadOptions, Replay, SettingsOptions};
-use crate::graph::{LazyEngine, blocking};
+use crate::compile::LazyEngine;
+use crate::graph::blocking;
 
 const POLL: Duration = Duration::from_millis(100);
 

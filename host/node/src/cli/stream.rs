@@ -42,7 +42,7 @@ pub struct Tail {
     #[arg(long)]
     no_follow: bool,
     /// Only the blocks that match this filter
-    #[arg(long, value_name = "JSON")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new(), long, value_name = "JSON")]
     filter: Option<String>,
 }
 

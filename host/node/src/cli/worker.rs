@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use weir_sources::{RANGE_JOB, RangeWorker};
 
 use crate::cluster::{PLUGIN_JOB, PluginWorker};
-use crate::graph::LazyEngine;
+use crate::compile::LazyEngine;
 
 #[derive(clap::Args)]
 pub struct Worker {

@@ -14,7 +14,8 @@ use weir_queue::Job;
 use weir_runtime::{Loader, Program, RemoteSteps, StatelessRun};
 use weir_stream::{Digest, Schema};
 
-use crate::graph::{LazyEngine, blocking};
+use crate::compile::LazyEngine;
+use crate::graph::blocking;
 
 pub const PLUGIN_JOB: &str = "plugin-1";
 const TASK_MAGIC: Magic = b"weirtsk1";

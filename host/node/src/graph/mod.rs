@@ -16,7 +16,7 @@ mod upkeep;
 mod wiring;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -26,13 +26,14 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 use weir_firehose::archive::Archives;
-use weir_runtime::{Engine, Environment, Handle, Loader, Program, Record, Settings};
+use weir_runtime::{Environment, Handle, Record};
 use weir_stream::Store;
 pub use weir_stream::blocking;
 
 use crate::access::Tokens;
 use crate::cluster::Crews;
 use crate::command::{Command, Kind};
+use crate::compile::LazyEngine;
 use crate::monitor::Monitor;
 use crate::push::Inbox;
 pub use catalogue::{Entry, SinkRecord, SourceRecord};
@@ -60,31 +61,6 @@ pub struct Node {
     inboxes: Mutex<BTreeMap<String, Inbox>>,
     plugins: Mutex<BTreeMap<String, Handle>>,
     sinks: Mutex<BTreeMap<String, Task>>,
-}
-
-/// An engine that is made when the first module is loaded, since many commands load none.
-pub struct LazyEngine {
-    cache: Option<PathBuf>,
-    engine: OnceLock<Result<Engine, String>>,
-}
-
-impl LazyEngine {
-    /// The compile cache is `WEIR_CACHE_DIR`, or else in `data`.
-    pub fn new(data: Option<&Path>) -> Self {
-        let cache = std::env::var_os("WEIR_CACHE_DIR").map(PathBuf::from).or(data.map(|data| data.join("cache")));
-        Self { cache: cache.map(|cache| cache.join("compiled")), engine: OnceLock::new() }
-    }
-}
-
-impl Loader for LazyEngine {
-    fn load(&self, module: &[u8], settings: &Settings) -> Result<Arc<dyn Program>> {
-        let engine =
-            self.engine.get_or_init(|| Engine::new(self.cache.as_deref()).map_err(|error| format!("{error:#}")));
-        engine
-            .as_ref()
-            .map_err(|error| anyhow::anyhow!("cannot start the WebAssembly engine: {error}"))?
-            .load(module, settings)
-    }
 }
 
 impl Node {

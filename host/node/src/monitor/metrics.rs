@@ -70,18 +70,20 @@ pub fn metrics(node: &Node) -> Result<String> {
     Ok(text)
 }
 
+pub fn resident_bytes() -> Option<u64> {
+    let pages = std::fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse::<u64>().ok()?;
+    Some(pages * rustix::param::page_size() as u64)
+}
+
 fn of_node(scrape: &mut Scrape, node: &Node) {
     let version = vec![("version", env!("CARGO_PKG_VERSION").to_owned())];
     scrape.gauge("build", "Always 1, with the version as a label", [(version, 1)]);
-    let resident_pages = std::fs::read_to_string("/proc/self/statm").ok();
-    let resident_pages = resident_pages.and_then(|text| text.split(' ').nth(1)?.parse::<u64>().ok());
-    let resident_bytes = resident_pages.map(|pages| pages * rustix::param::page_size() as u64);
     for (name, help, value) in [
         ("ready", "Whether /readyz passes", Some(node.problems().is_empty().into())),
         ("store_failed", "Whether the store refuses writes", Some(node.store.failure().is_some().into())),
         ("store_bytes", "Disk that the store uses, without the archive", node.store.disk_bytes().ok()),
         ("disk_free_bytes", "Room left on the data folder's disk", node.free_bytes()),
-        ("resident_memory_bytes", "Memory that the process holds", resident_bytes),
+        ("resident_memory_bytes", "Memory that the process holds", resident_bytes()),
     ] {
         if let Some(value) = value {
             let gauge: Gauge = Gauge::default();

@@ -15,7 +15,7 @@ use weir_stream::{Order, StreamId};
 
 use crate::command::Kind;
 use crate::graph::{Entry, Node, SinkRecord, SourceRecord, report};
-pub use metrics::{Traffic, metrics};
+pub use metrics::{Traffic, metrics, resident_bytes};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const KEPT_SAMPLES: usize = 300;

@@ -5,7 +5,6 @@ mod cache;
 mod host;
 mod instance;
 mod wasi;
-mod weight;
 
 use std::borrow::Cow;
 use std::path::Path;
@@ -75,19 +74,23 @@ impl Engine {
         host::add_to_linker(&mut linker)?;
         Ok(Self { engine, linker, cache })
     }
-}
 
-impl Loader for Engine {
-    fn load(&self, module: &[u8], settings: &Settings) -> Result<Arc<dyn Program>> {
+    /// Leaves the code in the cache, and runs none of it.
+    pub fn compile(&self, module: &[u8]) -> Result<Component> {
         ensure!(module.len() <= MAX_MODULE_BYTES, "it has {} bytes, and the limit is {MAX_MODULE_BYTES}", module.len());
-        weight::check(module)?;
         let component = Component::from_binary(&self.engine, &as_component(module)?).map_err(|error| {
             anyhow!("it is not a valid module: {error:#}\nhelp: the file may be cut short; build it again")
         })?;
         self.cache.iter().for_each(cache::add_checksums);
+        Ok(component)
+    }
+}
+
+impl Loader for Engine {
+    fn load(&self, module: &[u8], settings: &Settings) -> Result<Arc<dyn Program>> {
         let pre = self
             .linker
-            .instantiate_pre(&component)
+            .instantiate_pre(&self.compile(module)?)
             .map_err(|error| anyhow!("it imports what weir does not provide: {error:#}\n{REBUILD}"))?;
         Ok(Module::describe(pre, settings.clone())?)
     }

@@ -8,7 +8,9 @@ use anyhow::anyhow;
 use futures::TryStreamExt;
 use mongodb::bson::raw::{CStr, cstr};
 use mongodb::bson::{Bson, Document, RawArrayBuf, RawDocumentBuf, doc, rawdoc};
-use mongodb::error::{Error, ErrorKind, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT};
+use mongodb::error::{
+    Error, ErrorKind, SYSTEM_OVERLOADED_ERROR, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT,
+};
 use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria, ServerAddress, Tls, WriteConcern};
 use mongodb::{Client, ClientSession, Database};
 use weir_stream::secret;
@@ -21,8 +23,8 @@ const COMMAND_ITEMS: usize = 50_000;
 
 /// Networks, time limits, elections, shutdowns, write conflicts, locks, killed sessions, overload and a full disk.
 const PASSING: &[i32] = &[
-    6, 7, 24, 43, 50, 64, 89, 91, 112, 133, 134, 189, 202, 237, 246, 251, 262, 290, 365, 462, 9001, 10058, 10107,
-    11600, 11601, 11602, 13435, 13436, 14031,
+    6, 7, 24, 43, 50, 64, 89, 91, 112, 133, 134, 189, 202, 237, 246, 251, 262, 290, 365, 402, 407, 433, 9001, 10058,
+    10107, 11600, 11601, 11602, 13435, 13436, 14031,
 ];
 const DUPLICATE_KEY: i32 = 11000;
 
@@ -184,7 +186,7 @@ fn refusal_fault(code: i32, message: &str) -> Fault {
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        let labels = [TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT];
+        let labels = [SYSTEM_OVERLOADED_ERROR, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT];
         match &*error.kind {
             ErrorKind::ServerSelection { .. } => {
                 Self::passing(anyhow!("no primary server answers\nhelp: check the URL, and that the server runs"))
