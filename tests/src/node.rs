@@ -7,7 +7,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Process, free_port, json_lines, plugin, succeed, wait_for};
+use crate::{Process, failure, free_port, json_lines, plugin, status_figure, succeed, wait_for};
 
 /// `WEIR_BIN`, or else the binary that was built beside this program.
 fn binary() -> PathBuf {
@@ -100,10 +100,7 @@ impl Node {
 
     /// A line of `/proc/PID/status`, such as `VmHWM`, the most that it has had resident.
     pub fn memory_mib(&self, field: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("a running node");
-        let value =
-            status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse::<u64>().ok());
-        value.expect("a size in KiB") >> 10
+        status_figure(self.pid(), field) >> 10
     }
 
     /// Loads the transfers and the balances of the stream `chain`, and `diamond`, which reads both.
@@ -139,10 +136,7 @@ impl Node {
     /// Runs a command that must fail with status 1, and returns its stderr.
     #[track_caller]
     pub fn fails(&self, args: &[&str]) -> String {
-        let output = self.command(args).output().expect("run weir");
-        let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
-        assert_eq!(output.status.code(), Some(1), "weir {args:?}: {stderr}");
-        stderr
+        failure(&mut self.command(args))
     }
 
     #[track_caller]

@@ -47,6 +47,15 @@ pub fn succeed(command: &mut Command) -> String {
     String::from_utf8(output.stdout).expect("UTF-8 output")
 }
 
+/// Runs a command that must fail with status 1, and returns its stderr.
+#[track_caller]
+pub fn failure(command: &mut Command) -> String {
+    let output = command.output().expect("run a command");
+    let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
+    assert_eq!(output.status.code(), Some(1), "{command:?}: {stderr}");
+    stderr
+}
+
 #[track_caller]
 pub fn json_lines(text: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap_or_else(|error| panic!("{error}: {line}"))).collect()
@@ -58,4 +67,11 @@ pub fn cpu_seconds(pid: u32) -> f64 {
     let after_name = stat.rsplit(')').next().unwrap_or_default();
     let ticks: f64 = after_name.split_whitespace().skip(11).take(2).filter_map(|ticks| ticks.parse::<f64>().ok()).sum();
     ticks / rustix::param::clock_ticks_per_second() as f64
+}
+
+/// A figure of `/proc/PID/status`, such as `VmHWM`, the peak of resident memory in KiB.
+pub fn status_figure(pid: u32, name: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).expect("a running process");
+    let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    line.and_then(|line| line.split_whitespace().next()?.parse().ok()).expect("a figure")
 }

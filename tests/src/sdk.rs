@@ -7,7 +7,7 @@ use std::sync::Mutex;
 
 use serde_json::Value;
 
-use crate::{checkout, json_lines, succeed, tools_dir, weir};
+use crate::{checkout, failure, json_lines, succeed, tools_dir, weir};
 
 /// Projects share one copy of the Rust SDK, which only one of them may bring up to date at a time.
 static SHARED_SDK: Mutex<()> = Mutex::new(());
@@ -88,15 +88,6 @@ impl Desk {
 /// The records of data events.
 pub fn records_of(events: &[Value]) -> Vec<Value> {
     events.iter().filter_map(|event| event["records"].as_array()).flatten().cloned().collect()
-}
-
-/// Runs a command that must fail with status 1, and returns its stderr.
-#[track_caller]
-pub fn failure(command: &mut Command) -> String {
-    let output = command.output().expect("run a command");
-    let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
-    assert_eq!(output.status.code(), Some(1), "{command:?}: {stderr}");
-    stderr
 }
 
 /// Files that are alike keep their times, so that cargo does not build them again.

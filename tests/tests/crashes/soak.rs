@@ -39,9 +39,7 @@ const MEASURES: [(&str, f64); 6] = [
 type Sample = [Option<f64>; MEASURES.len()];
 
 fn status_field(node: &Node, name: &str) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", node.pid())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(name)).expect("a running node");
-    line.split_whitespace().next().unwrap().parse().unwrap()
+    weir_tests::status_figure(node.pid(), name) as f64
 }
 
 /// Less those of the store's tables, of which fjall keeps up to 900 open, and which so follow the store's size.
@@ -72,12 +70,12 @@ fn recovery_ms(node: &Node) -> f64 {
 }
 
 fn sample(node: &Node, with_recovery: bool) -> Sample {
-    let peak = status_field(node, "VmHWM:") / 1024.0;
+    let peak = status_field(node, "VmHWM") / 1024.0;
     assert!(peak <= MEMORY_CAP_MIB, "the node has used {peak:.0} MiB");
     [
-        Some(status_field(node, "VmRSS:") / 1024.0),
+        Some(status_field(node, "VmRSS") / 1024.0),
         Some(descriptors(node)),
-        Some(status_field(node, "Threads:")),
+        Some(status_field(node, "Threads")),
         Some(disk_mib(journals(&node.data_dir()))),
         Some(disk_mib(files(&node.data_dir().join("store")))),
         with_recovery.then(|| recovery_ms(node)),
@@ -93,7 +91,7 @@ fn level(samples: &[Sample], measure: usize) -> f64 {
 
 /// Prints each third's levels, and returns the measures that still grow.
 fn judge(name: &str, node: &Node, samples: &[Sample]) -> Vec<String> {
-    println!("{name}, with a peak of {:.0} MiB, by thirds:", status_field(node, "VmHWM:") / 1024.0);
+    println!("{name}, with a peak of {:.0} MiB, by thirds:", status_field(node, "VmHWM") / 1024.0);
     let mut growing = Vec::new();
     for (index, (measure, slack)) in MEASURES.iter().enumerate() {
         let third =

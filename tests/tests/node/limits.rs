@@ -82,12 +82,12 @@ fn eth_calls_past_their_limits_halt_the_plugin() {
     assert_stayed_under(&node, 400);
 }
 
-/// Some 70 KB that the compiler spends most of a gigabyte on: each of many locals is live across each of many branches.
+/// Some 100 KB that the compiler spends hundreds of megabytes on: each of many locals is live across each of many branches.
 fn tangle() -> String {
     let branches: String =
-        (1..6000).map(|at| format!("(if (local.get 0) (then (local.set {} (local.get 0))))", at % 4000 + 1)).collect();
-    let sum: String = (1..=4000).map(|local| format!("local.get {local} i32.add ")).collect();
-    format!("(func (param i32) (result i32) (local {}) {branches} local.get 0 {sum})", "i32 ".repeat(4000))
+        (1..8000).map(|at| format!("(if (local.get 0) (then (local.set {} (local.get 0))))", at % 6000 + 1)).collect();
+    let sum: String = (1..=6000).map(|local| format!("local.get {local} i32.add ")).collect();
+    format!("(func (param i32) (result i32) (local {}) {branches} local.get 0 {sum})", "i32 ".repeat(6000))
 }
 
 #[test]

@@ -23,9 +23,7 @@ fn run(data: &Path, module: &str, more: &[&str]) -> Vec<Value> {
 }
 
 fn fails(data: &Path, args: &[&str]) -> String {
-    let output = weir(data).args(args).output().unwrap();
-    assert_eq!(output.status.code(), Some(1), "{args:?}");
-    String::from_utf8(output.stderr).unwrap()
+    weir_tests::failure(weir(data).args(args))
 }
 
 #[test]

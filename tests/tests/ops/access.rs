@@ -10,7 +10,7 @@ use weir_stream::pb::admin_client::AdminClient;
 use weir_stream::pb::streams_client::StreamsClient;
 use weir_stream::pb::{ExecuteRequest, InfoRequest, ListRequest, ReadStateRequest, SubscribeRequest};
 use weir_tests::sinks::block_on;
-use weir_tests::{Node, PATIENCE, assert_has, free_port, plugin, succeed, wait_for, weir};
+use weir_tests::{Node, PATIENCE, assert_has, failure, free_port, plugin, succeed, wait_for, weir};
 
 use crate::support::*;
 
@@ -184,15 +184,15 @@ fn a_public_address_needs_a_token_and_tls_and_then_takes_a_deploy() {
         command.args(["serve", "--grpc", &format!("0.0.0.0:{grpc}"), "--http", &format!("127.0.0.1:{http}")]);
         command
     };
-    assert_has(&refused(&mut public()), &["has no token", "weir token create"]);
-    assert_has(&refused(public().env("WEIR_ADMIN_TOKEN", "short")), &["24 or more"]);
+    assert_has(&failure(&mut public()), &["has no token", "weir token create"]);
+    assert_has(&failure(public().env("WEIR_ADMIN_TOKEN", "short")), &["24 or more"]);
     let secret = succeed(weir(&data).args(["token", "create", "ci", "--scope", "admin"]));
-    assert_has(&refused(&mut public()), &["in the clear", "--tls-cert"]);
+    assert_has(&failure(&mut public()), &["in the clear", "--tls-cert"]);
 
     let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=weir-test \
         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -keyout key.pem -out cert.pem";
     succeed(Command::new("openssl").args(request.split_whitespace()).current_dir(&folder));
-    let swapped = refused(public().arg("--tls-cert").arg(at("cert.pem")).arg("--tls-key").arg(at("cert.pem")));
+    let swapped = failure(public().arg("--tls-cert").arg(at("cert.pem")).arg("--tls-key").arg(at("cert.pem")));
     assert_has(&swapped, &["cannot read a private key"]);
     let _node = serve(&data, public().arg("--tls-cert").arg(at("cert.pem")).arg("--tls-key").arg(at("key.pem")));
 
@@ -207,8 +207,8 @@ fn a_public_address_needs_a_token_and_tls_and_then_takes_a_deploy() {
     let tail = succeed(&mut remote(&secret, &["stream", "tail", "erc20_balances", "--to-block", "10"]));
     assert_has(&tail, &["\"balances\""]);
     assert_has(&succeed(&mut remote(&secret, &["plugin", "state", "erc20_balances", "--json"])), &["\"key\""]);
-    assert_has(&refused(&mut remote("", &["status"])), &["needs a token"]);
-    assert_has(&refused(remote(&secret, &["status"]).env_remove("SSL_CERT_FILE")), &["certificate"]);
+    assert_has(&failure(&mut remote("", &["status"])), &["needs a token"]);
+    assert_has(&failure(remote(&secret, &["status"]).env_remove("SSL_CERT_FILE")), &["certificate"]);
     assert!(!at("elsewhere").exists());
 
     let mut curl = Command::new("curl");

@@ -5,7 +5,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use weir_stream::{Area, Store};
 use weir_tests::sinks::{Postgres, Receiver};
-use weir_tests::{Node, assert_has, json_lines, succeed, wait_for, weir};
+use weir_tests::{Node, assert_has, failure, json_lines, succeed, wait_for, weir};
 
 use crate::support::*;
 
@@ -140,7 +140,7 @@ fn a_bad_backup_or_a_folder_in_use_is_refused_and_nothing_is_left() {
     assert_eq!(files(&node.data_dir()), before);
 
     let fails = |reason: &str| {
-        assert_has(&refused(weir(&data).args(["restore", name])), &[reason]);
+        assert_has(&failure(weir(&data).args(["restore", name])), &[reason]);
         assert_eq!(files(&data), []);
     };
     let entries = backup.join("store.zst");

@@ -2,7 +2,7 @@ use std::fs;
 
 use tempfile::TempDir;
 use weir_tests::sinks::Receiver;
-use weir_tests::{Node, assert_has, plugin, wait_for, weir};
+use weir_tests::{Node, assert_has, failure, plugin, wait_for, weir};
 
 use crate::support::*;
 
@@ -154,6 +154,6 @@ fn a_mistake_gets_its_line_and_a_suggestion_and_changes_nothing() {
     assert_eq!(node.json(&["stream", "list"]), serde_json::json!([]));
     assert_has(&node.fails(&["apply", &project.write(""), "--delete"]), &["declares nothing"]);
     let unused = project.0.path().join("data");
-    assert_has(&refused(weir(&unused).args(["serve", "--config", &project.write("[x]")])), &["weir.toml:1"]);
+    assert_has(&failure(weir(&unused).args(["serve", "--config", &project.write("[x]")])), &["weir.toml:1"]);
     assert!(!unused.exists());
 }

@@ -82,15 +82,6 @@ pub fn serve(data: &Path, command: &mut Command) -> Process {
     process
 }
 
-/// Runs a command that must fail with status 1, and returns its stderr.
-#[track_caller]
-pub fn refused(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let stderr = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(output.status.code(), Some(1), "{stderr}");
-    stderr
-}
-
 /// Every file under a folder, with its size.
 pub fn files(folder: &Path) -> Vec<(std::path::PathBuf, u64)> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();

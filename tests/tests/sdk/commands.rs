@@ -4,8 +4,8 @@ use std::fs::{self, File};
 
 use serde_json::{Value, json};
 use weir_tests::rpc::{Anvil, TRANSFER};
-use weir_tests::sdk::{Desk, failure, records_of};
-use weir_tests::{Node, Process, assert_has, json_lines, plugin, succeed, wait_for};
+use weir_tests::sdk::{Desk, records_of};
+use weir_tests::{Node, Process, assert_has, failure, json_lines, plugin, succeed, wait_for};
 
 use crate::DEMO;
 

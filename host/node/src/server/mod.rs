@@ -5,6 +5,7 @@ mod events;
 mod guard;
 mod http;
 mod listener;
+mod push;
 pub mod socket;
 mod streams;
 mod watch;

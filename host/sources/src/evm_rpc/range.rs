@@ -8,7 +8,6 @@ use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::de::IgnoredAny;
 use tokio::time::sleep;
 use weir_abi::evm::Builder;
 use weir_chain::follow::Body;
@@ -18,7 +17,7 @@ use super::doubt::AGREEING_IN_TRUST;
 use super::endpoint::{Answer, Call};
 use super::health::backoff;
 use super::hex::{Either, Quantity};
-use super::json::{Header, Log, Outline, micros};
+use super::json::{Header, Log, micros};
 use super::logs::{LogsLoader, body, looks_capped};
 use super::refusal::Cause;
 use super::walker::{MAX_SKIPPED_HEIGHTS, lacking};
@@ -27,10 +26,6 @@ use super::walker::{MAX_SKIPPED_HEIGHTS, lacking};
 const WITNESS_TRIES: u32 = 6;
 const TRIES_PER_HEIGHT: u32 = 2;
 const QUERIES_PER_REQUEST: usize = 8;
-/// How far back a block with logs is looked for, and how often `eth_getLogs` is asked for one of them.
-const SAMPLE_BLOCKS: u64 = 8;
-const SAMPLES: usize = 16;
-const HEIGHT_SAMPLES: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Span {
@@ -82,39 +77,7 @@ struct Fetch<'a> {
     is_trusted: bool,
 }
 
-/// Checks that whatever answers `eth_getLogs` has the logs of the blocks near `last`. A witness cannot show that
-/// if a gateway sends each call of a batch its own way, or if a node indexes logs later than it takes blocks.
-pub async fn check_index(loader: &LogsLoader, last: u64) -> Result<()> {
-    let blocks = &loader.blocks;
-    let mut found = None;
-    for heights in [last..last + 1, last.saturating_sub(SAMPLE_BLOCKS)..last] {
-        if found.is_none() {
-            found = blocks.outlines(heights).await?.into_iter().flatten().rfind(Outline::has_bloom);
-        }
-    }
-    let Some((header, logs)) = blocks.of(found.into_iter().collect()).await?.pop() else { return Ok(()) };
-    let Some(log) = logs.first() else { return Ok(()) };
-    let number = header.number.0;
-    let sample = logs_call(number, number, &format!(r#","address":["{}"]"#, log.address));
-    let answers = blocks.client.all::<Vec<IgnoredAny>>(&vec![sample; SAMPLES]).await?;
-    let empty = answers.iter().filter(|answer| matches!(answer, Ok(Some(logs)) if logs.is_empty())).count();
-    ensure!(
-        empty < SAMPLES,
-        "eth_getLogs finds nothing in block {number}, which has logs\nhelp: wait for the node to index them, or add another endpoint"
-    );
-    loader.doubt.observe(empty, SAMPLES);
-    Ok(())
-}
-
-/// Looks for a node that has not reached block `number`.
-pub async fn check_heights(loader: &LogsLoader, number: u64) -> Result<()> {
-    let heights = loader.blocks.client.all::<Quantity>(&vec![Call::new("eth_blockNumber", ""); HEIGHT_SAMPLES]).await?;
-    let lagging = heights.iter().filter(|height| matches!(height, Ok(Some(height)) if height.0 < number)).count();
-    loader.doubt.observe(lagging, HEIGHT_SAMPLES);
-    Ok(())
-}
-
-fn logs_call(first: u64, last: u64, query: &str) -> Call {
+pub fn logs_call(first: u64, last: u64, query: &str) -> Call {
     Call::new("eth_getLogs", format_args!(r#"{{"fromBlock":"{first:#x}","toBlock":"{last:#x}"{query}}}"#))
 }
 

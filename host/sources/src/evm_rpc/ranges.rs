@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use anyhow::Result;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::doubt::AGREEING_IN_TRUST;
+use super::doubt::{self, AGREEING_IN_TRUST};
 use super::head::Head;
 use super::logs::LogsLoader;
 use super::range::{self, Span, Stretch};
@@ -128,7 +128,7 @@ impl Held {
     /// No range follows, so the nodes are asked for their heights instead.
     async fn release_all(&mut self, walker: &Walker<LogsLoader>) -> Result<Option<Span>> {
         if let Some((_, stretch)) = self.0.back() {
-            range::check_heights(&walker.loader, stretch.through.number().unwrap_or_default()).await?;
+            doubt::check_heights(&walker.loader, stretch.through.number().unwrap_or_default()).await?;
         }
         self.release(walker, 0).await
     }
@@ -149,7 +149,7 @@ pub async fn catch_up(walker: &Walker<LogsLoader>, head: Head) -> Result<()> {
 
     // With no filter, each block that gives no logs is checked by itself.
     if !loader.is_unfiltered() {
-        range::check_index(loader, last).await?;
+        doubt::check_index(loader, last).await?;
     }
     let first = follower.next_block();
     let mut tasks: VecDeque<Task> =
