@@ -53,8 +53,15 @@ fn s2_a_lone_failed_sync_of_the_journal_stops_acknowledgements_until_a_restart()
 fn s2_a_lone_failed_sync_of_a_table_shows_with_no_further_write() {
     let mut node = node_with_fault(["notes", "push"], &fault("fail", "*/tables/*", 0));
     // The last of these fills the memory for messages, which starts a flush.
-    (0..2).for_each(|number| assert_eq!(push(&node, number, 9 << 20), 200));
-    assert_fails_until_a_restart(&mut node, 2);
+    (0..11).for_each(|number| assert_eq!(push(&node, number, 3 << 19), 200));
+    assert_fails_until_a_restart(&mut node, 11);
+}
+
+#[test]
+fn s2_a_lone_failed_sync_of_a_message_that_goes_past_the_journal_is_not_acknowledged() {
+    let mut node = node_with_fault(["notes", "push"], &fault("fail", "*/blobs/*", 0));
+    assert_eq!([push(&node, 0, 10), push(&node, 1, 3 << 20)], [200, 503]);
+    assert_fails_until_a_restart(&mut node, 1);
 }
 
 #[test]
