@@ -87,6 +87,14 @@ export function toJson(value: unknown): string {
   return JSON.stringify(value, (_, item: unknown) => (typeof item === "bigint" ? item.toString() : item));
 }
 
+const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.e+-]*/gi;
+
+/** An integer that a number would round becomes a decimal string. */
+export function fromJson<T>(text: string): T {
+  const exact = (token: string) => (/^-?\d+$/.test(token) && !Number.isSafeInteger(+token) ? `"${token}"` : token);
+  return JSON.parse(/\d{16}/.test(text) ? text.replace(STRING_OR_NUMBER, exact) : text);
+}
+
 /**
  * Makes a function from source text, with `scope` as its outer variables. A call is dear in QuickJS, so the code that
  * runs for each row is put together in one piece, at build time.

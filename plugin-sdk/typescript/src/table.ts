@@ -6,6 +6,7 @@ import {
   compile,
   digitsOf,
   fields,
+  fromJson,
   fromSigned,
   fromText,
   fromUnsigned,
@@ -195,7 +196,7 @@ const CODECS: Record<string, Codec> = {
     kind: "json",
     wireType: 2,
     write: (value) => withLength(fromText(toJson(expect(value !== undefined, value, "a JSON value")))),
-    read: (digits) => JSON.parse(toText(digits)),
+    read: (digits) => fromJson(toText(digits)),
   },
 };
 
@@ -315,7 +316,7 @@ export class Table<Read = unknown, Written = never, Key = never> {
 
   /** @internal */
   read(digits: string): Read {
-    if (this.kind === "json") return JSON.parse(toText(digits));
+    if (this.kind === "json") return fromJson(toText(digits));
     const row: Record<string, unknown> = Object.fromEntries(
       this.columns.map(({ name, isList }) => [name, isList ? [] : null]),
     );

@@ -106,6 +106,13 @@ fn f7_repeats_are_dropped_and_nothing_is_published_across_a_hole() {
     let error = (15..30).map(&mut insert).find_map(Result::err);
     assert_eq!(error, Some(ForkError::Hole { missing: 14 }));
     assert_eq!(steps(&mut tree), "");
+
+    // Blocks that take no room are counted.
+    let mut tree = ForkTree::new(10);
+    grow(&mut tree, "9a 10a").unwrap();
+    let is_refused =
+        |height: &u64| tree.insert(header(&format!("{height}a"), &format!("{}a", height - 1)), (), 0).is_err();
+    assert_eq!((12..30_000).step_by(2).find(is_refused), Some(20_012));
 }
 
 #[test]

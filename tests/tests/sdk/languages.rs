@@ -154,3 +154,19 @@ fn typescript_writes_and_reads_every_type_and_refuses_wrong_values() {
     let error = desk.fails(&["plugin", "test", "types.js", "--param", r#"fault={"data":"0x1zz1"}"#]);
     assert_has(&error, &["has `zz` among its hex digits"]);
 }
+
+#[test]
+fn typescript_rounds_no_integer_of_a_pushed_object() {
+    let desk = Desk::new("integers");
+    let script = r#"
+        import { jsonTable, plugin, rows } from "weir";
+        const pushed = jsonTable();
+        export default plugin({ inputs: { events: rows(pushed) }, transform: (batch) => [...batch.rows(pushed)] });
+    "#;
+    desk.write("echo.js", script);
+    let same = r#""safe":9007199254740991,"ratio":0.1234567890123456,"text":"a\":12345678901234567890""#;
+    desk.write("echo.fixtures/events.jsonl", format!(r#"{{{same},"wide":[-9007199254740993]}}"#));
+    desk.ok(&["plugin", "test", "echo.js"]);
+    let expected = json_lines(&format!(r#"{{{same},"wide":["-9007199254740993"]}}"#));
+    assert_eq!(json_lines(&desk.read("echo.fixtures/snapshot.jsonl"))[0]["record"]["row"], expected[0]);
+}
