@@ -54,7 +54,9 @@ impl Readers {
     /// Runs Python in `folder`, with `duckdb` and `pq` imported, and returns what it printed.
     #[track_caller]
     pub fn python(&self, folder: &Path, code: &str) -> String {
-        let code = format!("import duckdb, pyarrow.parquet as pq\n{code}");
+        // DuckDB would draw the progress of a slow query among the results.
+        let code =
+            format!("import duckdb, pyarrow.parquet as pq\nduckdb.sql('SET enable_progress_bar = false')\n{code}");
         succeed(Command::new(&self.0).args(["-c", &code]).current_dir(folder)).trim_end().into()
     }
 

@@ -198,8 +198,9 @@ fn check_against_clean_run(node: &Node, destinations: &Destinations, last: u64) 
     assert_eq!(states(node), states(&clean));
     let (killed, expected) = (destinations.contents("killed"), destinations.contents("clean"));
     for ((killed, expected), sink) in killed.iter().zip(&expected).zip(SINKS) {
-        assert!(!expected.is_empty() && killed.len() == expected.len(), "{sink}: {} rows", killed.len());
-        killed.iter().zip(expected).for_each(|(killed, expected)| assert_eq!(killed, expected, "{sink}"));
+        let counts = format!("{sink} has {} rows, and should have {}", killed.len(), expected.len());
+        killed.iter().zip(expected).for_each(|(killed, expected)| assert_eq!(killed, expected, "{counts}"));
+        assert!(!expected.is_empty() && killed.len() == expected.len(), "{counts}");
     }
 
     // Equal names also show that no file was left half written.
