@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::{Builder, Runtime};
@@ -170,7 +170,12 @@ impl File {
 
     /// Says whether it wrote, which it does not if the file exists.
     pub async fn create(&self, content: Bytes) -> Result<bool> {
-        self.put(content, PutMode::Create).await
+        self.create_from(vec![content]).await
+    }
+
+    /// As [`File::create`], with the content in parts.
+    pub async fn create_from(&self, parts: Vec<Bytes>) -> Result<bool> {
+        self.put(parts.into_iter().collect(), PutMode::Create).await
     }
 
     /// Puts a file of the bundle at `base` if it is absent. One that is there must agree, unless it may be replaced.
@@ -195,11 +200,11 @@ impl File {
              help: find out which is right, then remove that file or `weir source rewind` to before block {base}",
             self.name
         );
-        self.put(content.clone(), PutMode::Overwrite).await
+        self.put(content.clone().into(), PutMode::Overwrite).await
     }
 
-    async fn put(&self, content: Bytes, mode: PutMode) -> Result<bool> {
-        let has_written = match self.store.put_opts(&self.path, content.into(), mode.into()).await {
+    async fn put(&self, content: PutPayload, mode: PutMode) -> Result<bool> {
+        let has_written = match self.store.put_opts(&self.path, content, mode.into()).await {
             Ok(_) => Ok(true),
             Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
             Err(error) => Err(anyhow!("cannot write {}: {error}", self.name)),

@@ -6,7 +6,7 @@
 
 use bytes::Bytes;
 use prost::Message;
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 const PREFIX_BYTES: usize = 20;
 
@@ -14,13 +14,15 @@ pub type Magic = &'static [u8; 8];
 
 /// The message has under 4 GiB.
 pub fn encode(magic: Magic, message: &impl Message) -> Vec<u8> {
-    let length = message.encoded_len();
-    let mut out = Vec::with_capacity(PREFIX_BYTES + length);
-    out.extend_from_slice(&[magic, &(length as u32).to_le_bytes()[..], &[0; 8]].concat());
-    message.encode(&mut out).expect("a vector grows");
-    let checksum = xxh3_64(&out[PREFIX_BYTES..]);
-    out[12..PREFIX_BYTES].copy_from_slice(&checksum.to_le_bytes());
-    out
+    encode_parts(magic, vec![message.encode_to_vec().into()]).concat()
+}
+
+/// As [`encode`], for a message that is encoded in parts. It copies none of them.
+pub fn encode_parts(magic: Magic, mut parts: Vec<Bytes>) -> Vec<Bytes> {
+    let (length, mut checksum) = (parts.iter().map(Bytes::len).sum::<usize>() as u32, Xxh3Default::new());
+    parts.iter().for_each(|part| checksum.update(part));
+    parts.insert(0, [magic, &length.to_le_bytes()[..], &checksum.digest().to_le_bytes()].concat().into());
+    parts
 }
 
 /// Where the message ends, given the start of its file.

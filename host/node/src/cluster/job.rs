@@ -116,9 +116,9 @@ impl PluginWorker {
         let result = blocking(move || {
             let Compiled { program, input, output, .. } = &*compiled;
             let run = StatelessRun { program: program.clone(), chains: &weir_chain::chains(), input, output, stop };
-            Ok(stamped::encode(RESULT_MAGIC, &run.over(&job.excerpt.open()?, job.excerpt.sequences)?))
+            Ok(stamped::encode_parts(RESULT_MAGIC, run.over(&job.excerpt.open()?, job.excerpt.sequences)?.into_parts()))
         });
-        file.create(result.await?.into()).await?;
+        file.create_from(result.await?).await?;
         Ok(format!("ran {what}"))
     }
 

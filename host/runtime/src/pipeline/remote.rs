@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
+use prost::Message as _;
 use tokio_util::sync::CancellationToken;
 use weir_stream::{Archive, Chain, Mark, Schema, Stream};
 
@@ -51,6 +52,27 @@ struct RemoteStep {
     records: Bytes,
     #[prost(uint64, tag = "4")]
     count: u64,
+}
+
+impl RemoteSteps {
+    /// Its protobuf encoding, in parts that share the records' memory.
+    pub fn into_parts(mut self) -> Vec<Bytes> {
+        use prost::encoding::{WireType::LengthDelimited, encode_key, encode_varint};
+        let steps = std::mem::take(&mut self.steps);
+        let mut parts = vec![self.encode_to_vec().into()];
+        for mut step in steps {
+            let (length, records, mut head) = (step.encoded_len(), std::mem::take(&mut step.records), Vec::new());
+            encode_key(3, LengthDelimited, &mut head);
+            encode_varint(length as u64, &mut head);
+            head.append(&mut step.encode_to_vec());
+            if !records.is_empty() {
+                encode_key(3, LengthDelimited, &mut head);
+                encode_varint(records.len() as u64, &mut head);
+            }
+            parts.extend([head.into(), records].into_iter().filter(|part| !part.is_empty()));
+        }
+        parts
+    }
 }
 
 /// What a [`Crew`] has for a pipeline.
