@@ -126,10 +126,15 @@ impl Pipeline {
             self.remote = Remote { version, epoch: place.epoch, crew };
         }
         let Some(crew) = self.remote.crew.as_mut().filter(|_| self.unannounced.is_empty()) else { return Ok(None) };
-        let (position, first_block) = (place.position, self.output.status().schema.first_block());
-        // A feed finds its first block only once it reads.
+        let (mut position, first_block) = (place.position, self.output.status().schema.first_block());
+        // Jobs are named by where they start, so the first must not depend on how far a turn here happened to come.
         if position == 0 && first_block > feed.status.schema.first_block() {
-            return Ok(None);
+            let found = feed.stream.seek_block(first_block).ok();
+            let Some(found) = found.filter(|found| (1..feed.stream.status().first_stored).contains(found)) else {
+                return Ok(None);
+            };
+            position = found;
+            feed.restart_at(found);
         }
         let offer = crew.offer(position, WAIT)?;
         let (status, cut) = feed.stream.cut_since(place.epoch)?;
