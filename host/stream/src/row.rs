@@ -109,7 +109,7 @@ fn json_text(bytes: &[u8]) -> Option<&str> {
 
 impl Column {
     /// One value, or one item of a list. `None` if the field is not of this column's type.
-    #[inline]
+    #[inline(always)]
     fn value<'a>(&self, field: Field<'a>) -> Option<Value<'a>> {
         use ColumnType as T;
         let signed = |bytes: &'a [u8], most: usize| {
@@ -146,14 +146,24 @@ impl Table {
     /// Replaces `values` with the record's cells, one per column. A JSON table gives one [`Value::Json`].
     /// In a delete, columns outside the key may be null.
     pub fn decode<'a>(&self, record: &Record<'a>, values: &mut Vec<Value<'a>>) -> Result<(), RowError> {
-        values.clear();
-        values
-            .extend(self.columns.iter().map(|column| if column.list { Value::List(Vec::new()) } else { Value::Null }));
-        self.visit(record, |index, value| match values.get_mut(index) {
-            Some(Value::List(items)) => items.push(value),
-            Some(cell) => *cell = value,
-            None => values.push(value),
-        })
+        let blank = |column: &Column| if column.list { Value::List(Vec::new()) } else { Value::Null };
+        // A list keeps its memory from one row to the next.
+        values.resize(self.columns.len(), Value::Null);
+        for (cell, column) in values.iter_mut().zip(&self.columns) {
+            match cell {
+                Value::List(items) if column.list => items.clear(),
+                _ => *cell = blank(column),
+            }
+        }
+        self.visit(
+            record,
+            #[inline(always)]
+            |index, value| match values.get_mut(index) {
+                Some(Value::List(items)) => items.push(value),
+                Some(cell) => *cell = value,
+                None => values.push(value),
+            },
+        )
     }
 
     /// Checks the record, and passes each value to `take` with its column's position.

@@ -104,6 +104,8 @@ impl Store {
             .journal_compression(CompressionType::None)
             .max_journaling_size(192 << 20)
             .cache_size(16 << 20)
+            // The first worker passes compactions on, and spins for as long as no other is free.
+            .worker_threads(4)
             .open()
             .map_err(|error| match error {
                 fjall::Error::Locked => Error::Locked(path.into()),

@@ -12,8 +12,10 @@ use crate::{Area, Error, Result, Space, Status, Store, Stream};
 
 /// fjall panics on longer keys, and on empty ones.
 const MAX_KEY_BYTES: usize = u16::MAX as usize;
-/// Writing ahead of a commit makes new files, which pays from this size on.
-const LEAST_AHEAD_BYTES: usize = 2 << 20;
+/// Writing ahead of a commit makes a new file, which pays from this size on.
+const LEAST_AHEAD_BYTES: usize = 1 << 20;
+/// fjall then lists all the area's files anew, so the more there are, the larger a new one must be.
+const AHEAD_BYTES_PER_FILE: usize = 8 << 10;
 
 #[derive(Default)]
 pub(crate) struct Syncer {
@@ -98,7 +100,9 @@ impl Txn {
         self.ahead.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
         for values in std::mem::take(&mut self.ahead).chunk_by(|a, b| a.0 == b.0) {
             let changes = values.iter().map(|(_, key, value)| (key.clone(), Some(value.clone())));
-            if values.iter().map(|(_, _, value)| value.len()).sum::<usize>() >= LEAST_AHEAD_BYTES {
+            let bytes: usize = values.iter().map(|(_, _, value)| value.len()).sum();
+            let files = || self.store.keyspace(values[0].0).blob_file_count();
+            if bytes >= LEAST_AHEAD_BYTES && bytes >= AHEAD_BYTES_PER_FILE * files() {
                 self.store.ingest(values[0].0, changes)?;
             } else {
                 self.changes.splice(..0, changes.map(|(key, value)| (values[0].0, key, value)));

@@ -62,18 +62,24 @@ pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
 }
 
 /// Takes a varint from the front of `bytes`.
-#[inline]
+#[inline(always)]
 pub fn take_varint(bytes: &mut &[u8]) -> Result<u64, Malformed> {
-    if let [byte @ 0..0x80, rest @ ..] = *bytes {
-        *bytes = rest;
-        return Ok(u64::from(*byte));
-    }
+    let (value, length) = match **bytes {
+        [only @ 0..0x80, ..] => (u64::from(only), 1),
+        [low, high @ 0..0x80, ..] => (u64::from(low & 0x7f) | u64::from(high) << 7, 2),
+        _ => long_varint(bytes)?,
+    };
+    *bytes = &bytes[length..];
+    Ok(value)
+}
+
+/// The value and its length. It takes the slice by value, so that callers keep theirs in registers.
+fn long_varint(bytes: &[u8]) -> Result<(u64, usize), Malformed> {
     let mut value = 0;
     for (index, &byte) in bytes.iter().take(10).enumerate() {
         value |= u64::from(byte & 0x7f) << (7 * index);
         if byte < 0x80 && (index < 9 || byte < 2) {
-            *bytes = &bytes[index + 1..];
-            return Ok(value);
+            return Ok((value, index + 1));
         }
     }
     Err(Malformed)
@@ -87,7 +93,7 @@ pub fn put_bytes(out: &mut Vec<u8>, value: &[u8]) {
 }
 
 /// Takes what [`put_bytes`] wrote from the front of `bytes`.
-#[inline]
+#[inline(always)]
 pub fn take_bytes<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8], Malformed> {
     let length = usize::try_from(take_varint(bytes)?).map_err(|_| Malformed)?;
     bytes.split_off(..length).ok_or(Malformed)
@@ -118,7 +124,7 @@ pub fn put_field(out: &mut Vec<u8>, number: u32, value: Field<'_>) {
 pub struct Fields<'a>(pub &'a [u8]);
 
 impl<'a> Fields<'a> {
-    #[inline]
+    #[inline(always)]
     fn take_field(&mut self) -> Result<(u32, Field<'a>), Malformed> {
         let tag = take_varint(&mut self.0)?;
         let value = match tag & 7 {
@@ -138,7 +144,7 @@ impl<'a> Fields<'a> {
 impl<'a> Iterator for Fields<'a> {
     type Item = Result<(u32, Field<'a>), Malformed>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         if self.0.is_empty() {
             return None;

@@ -1,11 +1,13 @@
 //! The handle through which feeds reach one fork tree, and the thread that stores its decisions.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::time::timeout_at;
 use weir_stream::{Mark, Space, Stream, Writer};
 
 use super::recorder::Recorder;
@@ -13,6 +15,9 @@ use super::{ForkTree, Header, OnForked, Placed, Step};
 
 /// Feeds wait while this much is not yet durable. One commit takes all that is queued.
 const QUEUE_BYTES: usize = 8 << 20;
+/// In final history, a commit waits for about this much, or until this long after the one before.
+const GATHER_BYTES: std::ops::Range<usize> = 64 << 10..QUEUE_BYTES / 2;
+const GATHER_TIME: Duration = Duration::from_millis(100);
 /// What a block costs the queue beside its body.
 const BLOCK_OVERHEAD: usize = 512;
 
@@ -100,24 +105,32 @@ pub async fn follow<Feeds: Future<Output = Result<()>>>(
 
 /// Says whether it reached block `to`.
 fn record(mut recorder: Recorder, mut queue: mpsc::UnboundedReceiver<Command>) -> Result<bool> {
-    let (mut commands, mut stop) = (Vec::new(), false);
+    let (mut commands, mut stop, mut committed) = (Vec::new(), false, Instant::now());
+    let (mut permits, mut waiters) = (Vec::new(), Vec::new());
     while !stop && !recorder.is_done() && queue.blocking_recv_many(&mut commands, usize::MAX) > 0 {
-        let (mut permits, mut waiters) = (Vec::new(), Vec::new());
-        for command in commands.drain(..) {
-            match command {
-                Command::Record(steps, permit) => {
-                    steps.into_iter().try_for_each(|step| recorder.record(step))?;
-                    permits.push(permit);
+        while !commands.is_empty() {
+            for command in commands.drain(..) {
+                match command {
+                    Command::Record(steps, permit) => {
+                        steps.into_iter().try_for_each(|step| recorder.record(step))?;
+                        permits.extend(permit);
+                    }
+                    Command::StartAt(block) => recorder.start_at(block),
+                    Command::Flush(waiter) => waiters.push(waiter),
+                    Command::Stop => stop = true,
                 }
-                Command::StartAt(block) => recorder.start_at(block),
-                Command::Flush(waiter) => waiters.push(waiter),
-                Command::Stop => stop = true,
+            }
+            let bytes: usize = permits.iter().map(OwnedSemaphorePermit::num_permits).sum();
+            let is_awaited = stop || recorder.is_done() || !waiters.is_empty();
+            if !is_awaited && recorder.is_all_final() && GATHER_BYTES.contains(&bytes) {
+                let more = queue.recv_many(&mut commands, usize::MAX);
+                let _ = Handle::current().block_on(async { timeout_at((committed + GATHER_TIME).into(), more).await });
             }
         }
         recorder.commit()?;
-        for waiter in waiters {
-            let _ = waiter.send(());
-        }
+        committed = Instant::now();
+        permits.clear();
+        waiters.drain(..).for_each(|waiter| _ = waiter.send(()));
     }
     Ok(recorder.is_done())
 }

@@ -73,6 +73,10 @@ impl Recorder {
         self.options.to.is_some() && self.writer.status().finality.mark.number() >= self.options.to
     }
 
+    pub fn is_all_final(&self) -> bool {
+        self.tail.is_empty()
+    }
+
     pub fn commit(&mut self) -> Result<()> {
         self.writer.stage(&mut self.txn)?;
         Ok(std::mem::replace(&mut self.txn, self.writer.stream().store().begin()).commit()?)

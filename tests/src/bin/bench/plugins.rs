@@ -23,7 +23,7 @@ use crate::Flags;
 use crate::goals::{Goal::AtLeast, Goals};
 use crate::measure::{Cost, cost, median, memory_kb, reach};
 
-const BLOCKS: u64 = 15_000;
+const BLOCKS: u64 = 18_500;
 const ROUND: u64 = 17;
 
 /// Gives a block's ERC-20 transfers the holders of its round, and notes their keys.
@@ -51,13 +51,14 @@ fn fill(node: &Node, blocks: u64, seed: u64) -> Result<usize> {
     store.create("chain", schema(0, "traces", ""))?.commit()?;
     let archives = Archives::attach(&store, None)?;
     let mut chain = mainnet_blocks_with(blocks, |block| change_holders(block, seed, &mut keys)).peekable();
-    let mut writer = store.stream("chain")?.writer()?;
     while chain.peek().is_some() {
-        append_final(&mut writer, chain.by_ref().take(20));
+        let mut writer = store.stream("chain")?.writer()?;
+        (0..50).for_each(|_| append_final(&mut writer, chain.by_ref().take(20)));
+        drop(writer);
+        archives.catch_up()?;
+        store.reclaim()?;
     }
-    drop((chain, writer));
-    archives.catch_up()?;
-    store.reclaim()?;
+    drop(chain);
     Ok(keys.len())
 }
 
