@@ -16,5 +16,5 @@ unsafe extern "C" {
 
 /// By default freed memory is kept for a second, in which a backfill frees as much as it ever holds.
 pub fn return_memory_promptly() {
-    mi_option_set_default(PURGE_DELAY, 10);
+    mi_option_set_default(PURGE_DELAY, 100);
 }

@@ -103,7 +103,7 @@ impl Store {
             // Journals are short-lived, so compressing them only costs time.
             .journal_compression(CompressionType::None)
             .max_journaling_size(192 << 20)
-            .cache_size(16 << 20)
+            .cache_size(8 << 20)
             // The first worker passes compactions on, and spins for as long as no other is free.
             .worker_threads(4)
             .open()

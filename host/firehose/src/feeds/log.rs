@@ -1,11 +1,12 @@
 //! `fire-log:`, and the thread that reads a node's text for it and for `fire-exec:`.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::sync::{Mutex, OwnedMutexGuard, mpsc};
 use weir_chain::evm;
 
@@ -94,6 +95,10 @@ impl Text {
         }
     }
 
+    fn has_ended(&self) -> bool {
+        self.held.is_none() && self.found.is_closed() && self.found.is_empty()
+    }
+
     /// Pushes blocks until the input ends.
     pub async fn drain(&mut self, outlet: &Outlet) -> Result<()> {
         while let Some((block, position)) = self.next().await? {
@@ -107,9 +112,33 @@ fn pass_over(line: &str) {
     tracing::debug!("{line}");
 }
 
-/// There is one stdin, and what was read ahead of it must outlast a pause of its source.
-static STDIN: LazyLock<std::sync::Arc<Mutex<Text>>> =
-    LazyLock::new(|| Mutex::new(Text::read(|| Ok(io::stdin()), pass_over)).into());
+/// What was read ahead of stdin or a named pipe cannot be read again, so it outlasts a probe and a pause.
+static PIPES: LazyLock<parking_lot::Mutex<HashMap<String, Arc<Mutex<Text>>>>> = LazyLock::new(Default::default);
+
+fn open(path: &str) -> Result<OwnedMutexGuard<Text>> {
+    let own = path.to_owned();
+    // Opening a named pipe waits for its writer, so the thread does it.
+    let read = || match path {
+        "-" => Text::read(|| Ok(io::stdin()), pass_over),
+        _ => Text::read(|| Ok(File::open(own)?), pass_over),
+    };
+    if path != "-" {
+        let metadata = std::fs::metadata(path).map_err(|error| anyhow!("cannot read {path}: {error}"))?;
+        ensure!(!metadata.is_dir(), "{path} is a folder\nhelp: `bundles:` reads a folder of dbin files");
+        if metadata.is_file() {
+            return Ok(Arc::new(Mutex::new(read())).try_lock_owned()?);
+        }
+    }
+    let mut pipes = PIPES.lock();
+    // A named pipe can get another writer.
+    pipes.retain(|path, text| path == "-" || !text.try_lock().is_ok_and(|text| text.has_ended()));
+    let text = pipes.entry(path.into()).or_insert_with(|| Arc::new(Mutex::new(read()))).clone();
+    text.try_lock_owned().ok().with_context(|| format!("another source is reading {}", name_of(path)))
+}
+
+fn name_of(path: &str) -> String {
+    if path == "-" { "stdin".into() } else { path.into() }
+}
 
 pub(super) struct Log {
     path: String,
@@ -122,24 +151,11 @@ impl Log {
     }
 
     fn name(&self) -> String {
-        if self.path == "-" { "stdin".into() } else { self.path.clone() }
+        name_of(&self.path)
     }
 
     fn text(&mut self) -> Result<&mut Text> {
-        let path = self.path.clone();
-        let text = match self.text.take() {
-            Some(text) => text,
-            None if path == "-" => STDIN.clone().try_lock_owned().ok().context("another source is reading stdin")?,
-            None => {
-                let metadata = std::fs::metadata(&path).map_err(|error| anyhow!("cannot read {path}: {error}"))?;
-                anyhow::ensure!(
-                    !metadata.is_dir(),
-                    "{path} is a folder\nhelp: `bundles:` reads a folder of dbin files"
-                );
-                // Opening a named pipe waits for its writer, so the thread does it.
-                std::sync::Arc::new(Mutex::new(Text::read(|| Ok(File::open(path)?), pass_over))).try_lock_owned()?
-            }
-        };
+        let text = self.text.take().map_or_else(|| open(&self.path), Ok)?;
         Ok(self.text.insert(text))
     }
 

@@ -55,11 +55,11 @@ pub struct Pace {
 impl Default for Pace {
     fn default() -> Self {
         Self {
-            read_bytes: 4 << 20,
+            read_bytes: 2 << 20,
             turn_steps: 1024,
             turn_time: Duration::from_millis(20),
             commit_time: Duration::from_millis(250),
-            commit_bytes: 8 << 20,
+            commit_bytes: 4 << 20,
             cache_bytes: 128 << 20,
         }
     }

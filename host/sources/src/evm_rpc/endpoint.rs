@@ -10,6 +10,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use tokio::time::{Instant, sleep_until};
 
+use super::buffer::Buffer;
 use super::health::Health;
 use super::hex::{Either, Hash};
 use super::refusal::{Cause, Refusal};
@@ -100,7 +101,7 @@ fn encode(calls: &[&Call]) -> String {
     if calls.len() == 1 { request } else { format!("[{request}]") }
 }
 
-async fn decode<T: Reply>(body: Vec<u8>) -> anyhow::Result<Envelopes<T>> {
+async fn decode<T: Reply>(body: Buffer) -> anyhow::Result<Envelopes<T>> {
     let is_small = body.len() <= INLINE_PARSE_BYTES;
     let parse = move || Ok(serde_json::from_str(std::str::from_utf8(&body)?)?);
     if is_small { parse() } else { tokio::task::spawn_blocking(parse).await? }

@@ -21,6 +21,7 @@ use crate::SourceOptions;
 const DEFAULT_FINALITY_DEPTH: u64 = 256;
 /// While the head stands still, finality is read once in this many polls.
 const IDLE_FINALITY_POLLS: u32 = 10;
+const OVERDUE_FINALITY_POLLS: u32 = 15;
 /// While `newHeads` works, polling is only a safety net, and this many times slower.
 const SUBSCRIBED_SLOWDOWN: u32 = 10;
 /// An endpoint whose head stands still for this many polls makes way for another.
@@ -91,6 +92,7 @@ impl<'a> Watcher<'a> {
         let interval = Duration::from_millis(self.options.rpc_poll_ms.unwrap_or(1000));
         let (mut tag, mut tag_read) = (None, None::<Instant>);
         let (mut highest, mut moved, mut faults, mut passed_over) = (self.stored, Instant::now(), 0, 0);
+        let mut is_announced = false;
         loop {
             let read = async {
                 let wait = match tag {
@@ -98,6 +100,8 @@ impl<'a> Watcher<'a> {
                     Some(_) if Some(moved) > tag_read => interval,
                     Some(_) => interval * IDLE_FINALITY_POLLS,
                 };
+                // An announced block does not wait for finality to be read, unless that is long overdue.
+                let wait = if is_announced { wait.max(interval * OVERDUE_FINALITY_POLLS) } else { wait };
                 if self.options.confirmations.is_none() && tag_read.is_none_or(|at| at.elapsed() >= wait) {
                     tag = self.read_tag().await?.or(tag);
                     tag_read = Some(Instant::now());
@@ -148,7 +152,8 @@ impl<'a> Watcher<'a> {
             }
             // A new head usually moves finality, which the next poll reads.
             let can_rest = *self.subscriptions.lock() > 0 && Some(moved) <= tag_read;
-            let _ = timeout(interval * if can_rest { SUBSCRIBED_SLOWDOWN } else { 1 }, self.announced.notified()).await;
+            let rest = interval * if can_rest { SUBSCRIBED_SLOWDOWN } else { 1 };
+            is_announced = timeout(rest, self.announced.notified()).await.is_ok();
         }
     }
 

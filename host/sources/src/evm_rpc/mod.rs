@@ -5,6 +5,7 @@
 //! [`full`], or from [`logs`] and [`ranges`].
 
 mod backfill;
+mod buffer;
 mod call;
 mod client;
 mod convert;

@@ -15,6 +15,8 @@ use tokio_tungstenite::{MaybeTlsStream, WebSocketStream, connect_async_with_conf
 use url::Url;
 use weir_stream::{retry_after, secret};
 
+use super::buffer::Buffer;
+
 /// The largest reply that is read.
 pub const MAX_REPLY_BYTES: usize = 256 << 20;
 /// A reply that trickles in is given this many times the silence that is allowed.
@@ -25,7 +27,7 @@ pub type Socket = WebSocketStream<MaybeTlsStream<TcpStream>>;
 pub struct Response {
     pub status: StatusCode,
     pub retry_after: Option<Duration>,
-    pub body: Vec<u8>,
+    pub body: Buffer,
 }
 
 pub enum Failure {
@@ -148,7 +150,7 @@ impl Transport {
                     Failure::Broken(self.scrub(&error.to_string()))
                 })?;
                 idle.lock().push(socket);
-                Ok(Response { status: StatusCode::OK, retry_after: None, body })
+                Ok(Response { status: StatusCode::OK, retry_after: None, body: Buffer(body) })
             }
         }
     }
@@ -169,7 +171,7 @@ impl Transport {
         if length > most_bytes {
             return Err(Failure::TooLarge);
         }
-        let mut body = Vec::with_capacity(length);
+        let mut body = Buffer::for_reply(length);
         while let Some(chunk) = response.chunk().await.map_err(failure)? {
             if body.len() + chunk.len() > most_bytes {
                 return Err(Failure::TooLarge);

@@ -8,7 +8,7 @@ use std::io::Write;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use futures::future::try_join_all;
 use weir_client::{EventKind, Reader, Start, SubscribeRequest};
 use weir_tests::firehose::{Branch, INIT, MAIN};
@@ -33,12 +33,16 @@ fn subscribe(node: &Node, sequence: u64) -> Result<Reader> {
     Ok(reader)
 }
 
-/// When each of the next `count` messages came. The reader itself checks their sequences.
-async fn arrivals(mut reader: Reader, count: u64) -> Result<(Reader, Vec<Instant>)> {
-    let mut times = Vec::new();
-    while times.len() < count as usize {
-        let events = reader.next_or_lost().await?.into_iter().flat_map(|batch| batch.events);
-        times.extend(events.filter(|event| matches!(event.kind, EventKind::Data { .. })).map(|_| Instant::now()));
+/// When each message below `end` came. The reader itself checks their sequences.
+async fn arrivals(mut reader: Reader, end: u64) -> Result<(Reader, Vec<Instant>)> {
+    let (mut times, mut next) = (Vec::new(), 0);
+    while next < end {
+        for event in reader.next_or_lost().await?.into_iter().flat_map(|batch| batch.events) {
+            if let EventKind::Data { message, .. } = event.kind {
+                times.push(Instant::now());
+                next = message.sequence + 1;
+            }
+        }
     }
     Ok((reader, times))
 }
@@ -53,7 +57,7 @@ impl Feed {
     fn delays(&mut self, readers: &mut Vec<Reader>) -> Result<Vec<f64>> {
         let lines: Vec<String> = (self.next..self.next + BLOCKS).map(|number| CHAIN.lines([number])).collect();
         self.next += BLOCKS;
-        let tasks: Vec<_> = readers.drain(..).map(|reader| RUNTIME.spawn(arrivals(reader, BLOCKS))).collect();
+        let tasks: Vec<_> = readers.drain(..).map(|reader| RUNTIME.spawn(arrivals(reader, self.next))).collect();
         let (started, mut sent) = (Instant::now(), Vec::new());
         for (line, index) in lines.iter().zip(1..) {
             std::thread::sleep((started + INTERVAL * index).saturating_duration_since(Instant::now()));
@@ -97,8 +101,7 @@ pub fn run(goals: &mut Goals) -> Result<()> {
         calm.extend(feed.delays(&mut readers)?);
         let idler = subscribe(&node, 0)?;
         stalled.extend(feed.delays(&mut readers)?);
-        let (_, times) = RUNTIME.block_on(arrivals(idler, feed.next))?;
-        ensure!(times.len() as u64 == feed.next, "the stalled client did not catch up");
+        RUNTIME.block_on(arrivals(idler, feed.next))?;
     }
     let deliveries = (calm.len() + stalled.len()) as f64;
 

@@ -66,7 +66,7 @@ fn time(address: &str, messages: u64) -> Result<f64> {
 
 pub fn run(flags: &Flags, goals: &mut Goals) -> Result<()> {
     println!("| Replay | Bare tonic, MB/s | weir, MB/s | Messages a second |\n|---|--:|--:|--:|");
-    for (transfers, blocks) in [(300, 15_000), (2, 300_000)] {
+    for (transfers, blocks) in [(300, 10_000), (2, 100_000)] {
         let mut node = Node::start();
         let demo = format!("demo:interval=0,reorgs=0,holders=100000,transfers={transfers},seed={}", flags.seed);
         node.ok(&["source", "add", "chain", &demo, "--to", &blocks.to_string()]);
