@@ -82,6 +82,8 @@ impl Loader for LazyEngine {
 
 /// The trial itself, on the module that stdin holds. It watches its own limits, in case the node is killed meanwhile.
 pub fn run_trial(cache: &Path) -> Result<()> {
+    // The version that it will replace is still running, and comes first.
+    let _ = rustix::process::nice(5);
     let mut module = Vec::new();
     std::io::stdin().read_to_end(&mut module)?;
     let most_mib = std::env::var(MAX_MIB_VARIABLE).ok().and_then(|text| text.parse().ok()).unwrap_or(DEFAULT_MAX_MIB);

@@ -109,7 +109,7 @@ pub fn grammar() -> clap::Command {
 }
 
 pub fn main() -> ExitCode {
-    crate::allocator::return_memory_promptly();
+    crate::allocator::set_up();
     let Cli { action, global } = Cli::parse();
     // `run` reports a halt itself, as its error.
     let level =

@@ -9,14 +9,21 @@ use serde_json::{Value, json};
 use super::{Node, blocking};
 
 const TICK: Duration = Duration::from_secs(1);
+const TRIM_TIME: Duration = Duration::from_secs(30);
 /// A full journal is kept for about this long, since each one slows the next start.
 const JOURNAL_TIME: Duration = Duration::from_secs(30);
 /// With more than this, fjall's own limit has failed to free them.
 const MAX_JOURNALS: usize = 5;
 
 impl Node {
-    /// Keeps the journals few, and notices a failure of the store's own threads, until the node stops.
+    /// Gives back free memory, keeps the journals few, and notices a failure of the store's own threads, until the node stops.
     pub(super) fn start_upkeep(&self) {
+        tokio::spawn(self.stop.clone().run_until_cancelled_owned(async {
+            loop {
+                tokio::time::sleep(TRIM_TIME).await;
+                let _ = tokio::task::spawn_blocking(crate::allocator::trim).await;
+            }
+        }));
         let store = self.store.clone();
         tokio::spawn(self.stop.clone().run_until_cancelled_owned(async move {
             let mut flushed: Option<Instant> = None;

@@ -53,11 +53,13 @@ fn start_envio(anvil: &Anvil, server: &Postgres, _: &TempDir) -> Result<Command>
     Ok(command)
 }
 
-fn delays(start: fn(&Anvil, &Postgres, &TempDir) -> Result<Command>, table: &str, seed: u64) -> Result<Vec<f64>> {
+fn delays(start: fn(&Anvil, &Postgres, &TempDir) -> Result<Command>, table: &str, seed: u64) -> Result<[Vec<f64>; 2]> {
     let (anvil, server) = (Anvil::start().context("no anvil")?, Postgres::start().context("no PostgreSQL")?);
     // Deploying it mints, which is the first transfer.
     let (token, folder) = (anvil.deploy("ERC20", &["ffffffff"]), TempDir::new()?);
-    let _indexer = Process::spawn(start(&anvil, &server, &folder)?.stdout(Stdio::null()));
+    let _indexer = Process::spawn(
+        start(&anvil, &server, &folder)?.stdout(Stdio::null()).stderr(fs::File::create(folder.path().join("log"))?),
+    );
     let (database, connection) =
         RUNTIME.block_on(tokio_postgres::connect(&server.url("postgres"), tokio_postgres::NoTls))?;
     RUNTIME.spawn(connection);
@@ -74,26 +76,28 @@ fn delays(start: fn(&Anvil, &Postgres, &TempDir) -> Result<Command>, table: &str
         }
     };
     wait_for_rows(1)?;
-    let (mut random, mut delays) = (StdRng::seed_from_u64(seed), Vec::new());
+    let (mut random, mut mining, mut delays) = (StdRng::seed_from_u64(seed), Vec::new(), Vec::new());
     for sent in 1..=WARM_UP + SAMPLES {
         anvil.send(&token, "transfer(address,uint256)", &["aa", "1"]);
         std::thread::sleep(Duration::from_millis(random.random_range(250..750)));
         let started = Instant::now();
         anvil.ask("anvil_mine", serde_json::json!([1]));
+        mining.push(millis(started.elapsed()));
         wait_for_rows(1 + sent)?;
         delays.push(millis(started.elapsed()));
     }
-    Ok(delays.split_off(WARM_UP))
+    Ok([mining.split_off(WARM_UP), delays.split_off(WARM_UP)])
 }
 
 pub fn run(flags: &Flags, goals: &mut Goals) -> Result<()> {
-    println!("| A new block to its row, ms | Median | p90 |\n|---|--:|--:|");
+    println!("| A new block to its row, ms | Median | p90 | Median of anvil's own mining |\n|---|--:|--:|--:|");
     let [own, other] =
         [("weir", start_weir as fn(&_, &_, &_) -> _, "transfers"), ("Envio", start_envio, "\"Transfer\"")].map(
             |(name, start, table)| {
-                let delays = delays(start, table, flags.seed)?;
-                println!("| {name} | {:.1} | {:.1} |", median(delays.clone()), percentile(delays.clone(), 90));
-                anyhow::Ok(median(delays))
+                let [mining, delays] = delays(start, table, flags.seed)?;
+                let [middle, high] = [50, 90].map(|percent| percentile(delays.clone(), percent));
+                println!("| {name} | {middle:.1} | {high:.1} | {:.1} |", median(mining));
+                anyhow::Ok(middle)
             },
         );
     goals.record("A new anvil block to its PostgreSQL row", "Envio", AtLeast(5.0, "× lower median"), other? / own?);
