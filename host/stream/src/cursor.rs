@@ -54,21 +54,27 @@ impl Cursor {
     }
 }
 
-impl fmt::Display for Cursor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl From<&Cursor> for String {
+    fn from(cursor: &Cursor) -> Self {
         let mut out = Vec::with_capacity(112);
         out.push(FORMAT);
-        out.extend_from_slice(&self.stream);
-        out.extend_from_slice(&self.family);
-        put_varint(&mut out, self.epoch);
-        put_varint(&mut out, self.position);
-        out.extend_from_slice(&self.digest.0);
-        put_mark(&mut out, &self.progress);
-        put_varint(&mut out, self.finality.position);
-        out.extend_from_slice(&self.finality.digest.0);
-        put_mark(&mut out, &self.finality.mark);
+        out.extend_from_slice(&cursor.stream);
+        out.extend_from_slice(&cursor.family);
+        put_varint(&mut out, cursor.epoch);
+        put_varint(&mut out, cursor.position);
+        out.extend_from_slice(&cursor.digest.0);
+        put_mark(&mut out, &cursor.progress);
+        put_varint(&mut out, cursor.finality.position);
+        out.extend_from_slice(&cursor.finality.digest.0);
+        put_mark(&mut out, &cursor.finality.mark);
         out.extend_from_slice(&checksum(&out));
-        f.write_str(&URL_SAFE_NO_PAD.encode(out))
+        URL_SAFE_NO_PAD.encode(out)
+    }
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&String::from(self))
     }
 }
 

@@ -62,7 +62,7 @@ impl From<Event> for pb::Event {
             }
             EventKind::Heartbeat(progress) => Kind::Heartbeat(pb::Heartbeat { progress: Some(progress) }),
         };
-        Self { cursor: event.cursor.to_string(), kind: Some(kind) }
+        Self { cursor: String::from(&event.cursor), kind: Some(kind) }
     }
 }
 

@@ -291,7 +291,10 @@ impl Place {
             Start::Sequence(sequence) => sequence,
             _ => 0,
         };
-        for mut message in reader.read(self.cursor.position, end, parts, filter.as_deref(), self.options.batch_bytes)? {
+        let messages = reader.read(self.cursor.position, end, parts, filter.as_deref(), self.options.batch_bytes)?;
+        // With room for a heartbeat and finality.
+        events.reserve(messages.len() + 2);
+        for mut message in messages {
             if let Some(stop) = self.options.stop_block.filter(|stop| message.mark.number() > Some(*stop)) {
                 self.reach(&Mark::of_block(stop, Vec::new(), self.cursor.progress.time));
                 break;

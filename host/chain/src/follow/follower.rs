@@ -17,7 +17,7 @@ use super::{ForkTree, Header, OnForked, Placed, Step};
 const QUEUE_BYTES: usize = 8 << 20;
 /// In final history, a commit waits for about this much, or until this long after the one before.
 const GATHER_BYTES: std::ops::Range<usize> = 64 << 10..QUEUE_BYTES / 2;
-const GATHER_TIME: Duration = Duration::from_millis(100);
+const GATHER_TIME: Duration = Duration::from_millis(200);
 /// What a block costs the queue beside its body.
 const BLOCK_OVERHEAD: usize = 512;
 

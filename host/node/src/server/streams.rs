@@ -17,7 +17,7 @@ use crate::graph::Node;
 
 /// Well under the 4 MiB that gRPC clients take by default. Only a single larger message passes it.
 const RESPONSE_BYTES: usize = 1 << 20;
-const BATCH_BYTES: usize = 256 << 10;
+const BATCH_BYTES: usize = 512 << 10;
 
 pub struct Service(pub Arc<Node>);
 
@@ -166,7 +166,7 @@ impl Sender {
             return Ok(());
         }
         self.roots = roots;
-        let (mut events, mut size) = (Vec::new(), 0);
+        let (mut events, mut size) = (Vec::with_capacity(batch.events.len()), 0);
         for event in batch.events {
             let matches = match &event.kind {
                 EventKind::Data { message, .. } if self.is_filtered => message.view.clone(),

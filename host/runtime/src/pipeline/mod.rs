@@ -59,7 +59,7 @@ impl Default for Pace {
             turn_steps: 1024,
             turn_time: Duration::from_millis(20),
             commit_time: Duration::from_millis(250),
-            commit_bytes: 4 << 20,
+            commit_bytes: 8 << 20,
             cache_bytes: 128 << 20,
         }
     }

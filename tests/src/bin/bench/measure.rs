@@ -29,11 +29,15 @@ pub fn median_of(passes: u32, mut pass: impl FnMut() -> Result<f64>) -> Result<f
     Ok(median((0..passes).map(|_| pass()).collect::<Result<Vec<_>>>()?))
 }
 
+fn figure_of(pid: u32, file: &str, field: &str) -> Result<f64> {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/{file}"))?;
+    let line = text.lines().find(|line| line.starts_with(field)).context("no such field")?;
+    Ok(line.split_whitespace().nth(1).context("no figure")?.parse()?)
+}
+
 /// `VmRSS` for now, or `VmHWM` for the peak.
 pub fn memory_kb(pid: u32, field: &str) -> Result<f64> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let line = status.lines().find(|line| line.starts_with(field)).context("no such field")?;
-    Ok(line.split_whitespace().nth(1).context("no figure")?.parse()?)
+    figure_of(pid, "status", field)
 }
 
 /// Waits until the node has no background work left, and returns its CPU seconds so far.
@@ -51,12 +55,15 @@ pub struct Cost {
     pub wall: f64,
     /// The node's, with the background work that the job leaves behind.
     pub cpu: f64,
+    /// The bytes that it wrote.
+    pub written: f64,
 }
 
 pub fn cost<T>(node: &Node, job: impl FnOnce() -> Result<T>) -> Result<(Cost, T)> {
-    let (before, started) = (rest(node), Instant::now());
+    let written = || figure_of(node.pid(), "io", "wchar");
+    let (cpu, bytes, started) = (rest(node), written()?, Instant::now());
     let result = job()?;
-    Ok((Cost { wall: started.elapsed().as_secs_f64(), cpu: rest(node) - before }, result))
+    Ok((Cost { wall: started.elapsed().as_secs_f64(), cpu: rest(node) - cpu, written: written()? - bytes }, result))
 }
 
 /// Returns as soon as the stream is durable through `block`.

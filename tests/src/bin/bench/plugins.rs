@@ -7,8 +7,10 @@
 //! - A pass is `weir plugin load`, timed until the plugin's stream is durable through the last block.
 //!   CPU is the node's. Modules are in the compile cache, and files in the page cache.
 //! - Both must give the same digest.
+//! - A bare write of as many bytes as the node wrote shows what the disk alone allows.
 
 use std::collections::HashSet;
+use std::io::Write;
 use std::process::Command;
 
 use alloy_primitives::keccak256;
@@ -21,7 +23,7 @@ use weir_tests::{Node, plugin, shared, succeed};
 
 use crate::Flags;
 use crate::goals::{Goal::AtLeast, Goals};
-use crate::measure::{Cost, cost, median, memory_kb, reach};
+use crate::measure::{Cost, cost, median, memory_kb, reach, seconds};
 
 const BLOCKS: u64 = 18_500;
 const ROUND: u64 = 17;
@@ -81,7 +83,15 @@ fn passes(node: &Node, load: &[&str], blocks: u64, count: u32, digest: &mut Opti
         ensure!(*digest.get_or_insert(found.clone()) == found, "{load:?} gave other rows");
         costs.push(cost);
     }
-    Ok(Cost { wall: median(costs.iter().map(|it| it.wall)), cpu: median(costs.iter().map(|it| it.cpu)) })
+    let middle = |figure: fn(&Cost) -> f64| median(costs.iter().map(figure));
+    Ok(Cost { wall: middle(|it| it.wall), cpu: middle(|it| it.cpu), written: middle(|it| it.written) })
+}
+
+/// The seconds that the same disk takes for this many bytes, synced every 8 MiB.
+fn bare_write(node: &Node, bytes: f64) -> Result<f64> {
+    let (mut file, piece) = (tempfile::tempfile_in(node.data_dir())?, vec![1; 8 << 20]);
+    let pieces = (bytes / piece.len() as f64).round() as u64;
+    seconds(|| (0..pieces).try_for_each(|_| Ok(file.write_all(&piece).and_then(|()| file.sync_data())?)))
 }
 
 /// Starts the node again on the cores given, which it inherits from this thread.
@@ -101,13 +111,16 @@ pub fn run(flags: &Flags, goals: &mut Goals) -> Result<()> {
     let keys = fill(&node, blocks, flags.seed)?;
 
     println!("{blocks} blocks in bundles, with {keys} balances:\n");
-    println!("| Job | Way | Wall µs a block | CPU µs a block | Peak MB |\n|---|---|--:|--:|--:|");
+    println!(
+        "| Job | Way | Wall µs a block | CPU µs a block | Peak MB | A bare write, µs a block |\n|---|---|--:|--:|--:|--:|"
+    );
     let mut measure = |job: &str, way: &str, cores: &str, load: &[&str], count: u32, digest: &mut Option<_>| {
         restart_on(&mut node, cores);
         let cost = passes(&node, load, blocks, count, digest)?;
         let ([wall, cpu], peak) =
             ([cost.wall, cost.cpu].map(|time| time * 1e6 / blocks as f64), memory_kb(node.pid(), "VmHWM")? / 1024.0);
-        println!("| {job} | {way} | {wall:.0} | {cpu:.0} | {peak:.0} |");
+        let bare = bare_write(&node, cost.written)? * 1e6 / blocks as f64;
+        println!("| {job} | {way} | {wall:.0} | {cpu:.0} | {peak:.0} | {bare:.0} |");
         anyhow::Ok(cost)
     };
     let balances = format!("Balances over stored bundles, {:.1} million keys", keys as f64 / 1e6);
@@ -122,6 +135,8 @@ pub fn run(flags: &Flags, goals: &mut Goals) -> Result<()> {
         if job == "transfers" {
             let alone = measure(job, "weir, on one core", "0", &[&module], flags.passes, digest)?;
             goals.record("Transfers on two cores", "one core", AtLeast(1.7, "×"), alone.wall / own.wall);
+            let alone = measure(job, "Substreams manner, on one core", "0", &[&baseline, &param], 1, digest)?;
+            goals.record("Decoding whole blocks on two cores", "one core", AtLeast(1.7, "×"), alone.wall / other.wall);
         }
     }
     Ok(())

@@ -17,7 +17,7 @@ use weir_tests::{Node, PATIENCE, plugin, succeed, weir};
 use crate::Flags;
 use crate::measure::{memory_kb, reach, rest, seconds};
 
-const SMALL_BLOCKS: u64 = 500;
+const SMALL_BLOCKS: u64 = 300;
 const REORG_BLOCKS: u64 = 64;
 const CHAIN: Branch = Branch { transactions: 150, depth: 2 * REORG_BLOCKS, ..MAIN };
 
@@ -45,6 +45,7 @@ impl Run {
     fn time(&mut self, job: &str, work: impl FnOnce(&mut Node) -> Result<()>) -> Result<()> {
         rest(&self.node);
         let seconds = seconds(|| work(&mut self.node)).with_context(|| job.to_owned())?;
+        eprintln!("{} blocks: {job}: {seconds:.3} s", self.blocks);
         self.figures.push((format!("{job}, ms"), seconds * 1e3));
         Ok(())
     }
@@ -159,7 +160,7 @@ impl Run {
 
     /// The same blocks at both sizes, and ten times the plugins and streams.
     fn crowd(&mut self) -> Result<()> {
-        let (count, last) = (self.blocks / 50, self.blocks);
+        let (count, last) = (self.blocks / 30, self.blocks);
         let from = (last - 200).to_string();
         self.time("10 or 100 more plugins over 200 blocks", |node| {
             let (names, module) = ((0..count).map(|index| format!("more{index}")), plugin("erc20_transfers"));
