@@ -42,9 +42,9 @@ fn until(what: &str, mut holds: impl FnMut() -> bool) -> Result<()> {
 }
 
 impl Run {
-    fn time(&mut self, job: &str, work: impl FnOnce(&mut Node) -> Result<()>) -> Result<()> {
+    fn time<T>(&mut self, job: &str, work: impl FnOnce(&mut Node) -> Result<T>) -> Result<()> {
         rest(&self.node);
-        let seconds = seconds(|| work(&mut self.node)).with_context(|| job.to_owned())?;
+        let seconds = seconds(|| work(&mut self.node).map(drop)).with_context(|| job.to_owned())?;
         eprintln!("{} blocks: {job}: {seconds:.3} s", self.blocks);
         self.figures.push((format!("{job}, ms"), seconds * 1e3));
         Ok(())
@@ -70,7 +70,7 @@ impl Run {
         self.time("Source `fire-log:`", |node| {
             node.ok(&["source", "add", "chain", &format!("fire-log:{}", text(&pipe))]);
             writer.write_all(lines.as_bytes())?;
-            reach(node, "chain", last).map(drop)
+            reach(node, "chain", last)
         })?;
         rest(&self.node);
         let bundles = files_ending(&self.node.data_dir(), ".dbin.zst");
@@ -138,23 +138,23 @@ impl Run {
         let fork = CHAIN.fork('b', blocks - REORG_BLOCKS).lines(blocks - REORG_BLOCKS..=blocks);
         self.time("A 64-block reorg, through both plugins", |node| {
             pipe.write_all(fork.as_bytes())?;
-            reach(node, "erc20_transfers", blocks).and(reach(node, "erc20_balances", blocks)).map(drop)
+            reach(node, "erc20_transfers", blocks).and(reach(node, "erc20_balances", blocks))
         })?;
-        self.time("`status`", |node| Ok(drop(node.ok(&["status"]))))?;
+        self.time("`status`", |node| Ok(node.ok(&["status"])))?;
         self.time("`stream tail --json` of the transfers", |node| {
             let mut tail = node.command(&["stream", "tail", "erc20_transfers", "--no-follow", "--json"]);
             ensure!(tail.stdout(Stdio::null()).status()?.success());
             Ok(())
         })?;
         let (backup, restored) = (text(&self.path("backup")), self.path("restored"));
-        self.time("`verify`", |node| Ok(drop(node.ok(&["verify"]))))?;
-        self.time("`backup`", |node| Ok(drop(node.ok(&["backup", &backup]))))?;
-        self.time("`restore`", |_| Ok(drop(succeed(weir(&restored).args(["restore", &backup])))))?;
+        self.time("`verify`", |node| Ok(node.ok(&["verify"])))?;
+        self.time("`backup`", |node| Ok(node.ok(&["backup", &backup])))?;
+        self.time("`restore`", |_| Ok(succeed(weir(&restored).args(["restore", &backup]))))?;
         self.note_memory("so far")?;
         self.node.ok(&["source", "pause", "chain"]);
         self.time("Restart after `kill -9`", |node| {
             node.restart();
-            reach(node, "erc20_balances", blocks).map(drop)
+            reach(node, "erc20_balances", blocks)
         })
     }
 
@@ -171,7 +171,7 @@ impl Run {
             (0..count).for_each(|index| _ = node.ok(&["source", "add", &format!("push{index}"), "push"]));
             Ok(())
         })?;
-        self.time("`status` with those", |node| Ok(drop(node.ok(&["status"]))))?;
+        self.time("`status` with those", |node| Ok(node.ok(&["status"])))?;
         self.note_memory("with those")?;
         self.time("Restart with those", |node| {
             node.restart();
@@ -194,7 +194,8 @@ fn figures(blocks: u64) -> Result<Vec<(String, f64)>> {
 }
 
 pub fn run(flags: &Flags) -> Result<()> {
-    let blocks = flags.blocks.unwrap_or(SMALL_BLOCKS);
+    // Fewer would leave no final bundle.
+    let blocks = flags.blocks.unwrap_or(SMALL_BLOCKS).max(SMALL_BLOCKS);
     let (small, large) = (figures(blocks)?, figures(10 * blocks)?);
     println!("| | {blocks} blocks | {} blocks | Growth |\n|---|--:|--:|--:|", 10 * blocks);
     for ((job, small), (_, large)) in small.iter().zip(large) {
