@@ -18,6 +18,8 @@ use crate::{copy_folder, files, journals, setting};
 
 const AREAS: [Area; 5] = [Area::Meta, Area::State, Area::Blob, Area::Log, Area::Changes];
 
+type Change = dyn Fn(&Path) -> std::io::Result<()>;
+
 /// Overwrites one key in each area, and adds another.
 fn commit(store: &Store, round: u8, areas: &[Area], bytes: usize) {
     let mut txn = store.begin();
@@ -110,7 +112,7 @@ fn a_missing_file_a_shortened_journal_or_a_huge_count_is_reported() {
         flip(table, contents as u64 + 7, 7);
         Ok(())
     };
-    let changes: [&dyn Fn(&Path) -> std::io::Result<()>; 7] = [
+    let changes: [&Change; 7] = [
         &claim_sections,
         &shorten(length - 1),
         &shorten(0),
