@@ -224,7 +224,9 @@ impl Writer {
                 differing.push(reader.message(sequence, Parts::View)?.mark.as_progress(order));
             }
         }
-        let stands = |mark: &Mark| !mark.is_after(&new.progress) && differing.iter().all(|next| next.is_after(mark));
+        // In time order, more messages may come at a watermark's own time.
+        let follows = |next: &Mark, mark: &Mark| next.is_after(mark) || (order == Order::Time && !mark.is_after(next));
+        let stands = |mark: &Mark| !mark.is_after(&new.progress) && differing.iter().all(|next| follows(next, mark));
         let Finality { position, mark, .. } = &old.finality;
         let stays_final =
             *position <= sequence.min(new.finality.position) && stands(mark) && !mark.is_after(&new.finality.mark);
