@@ -52,9 +52,9 @@ fn s2_a_lone_failed_sync_of_the_journal_stops_acknowledgements_until_a_restart()
 #[test]
 fn s2_a_lone_failed_sync_of_a_table_shows_with_no_further_write() {
     let mut node = node_with_fault(["notes", "push"], &fault("fail", "*/tables/*", 0));
-    // The last of these fills the memory for messages, which starts a flush.
-    (0..11).for_each(|number| assert_eq!(push(&node, number, 3 << 19), 200));
-    assert_fails_until_a_restart(&mut node, 11);
+    // Each is small enough for the journal. The last fills the memory for messages, which starts a flush.
+    (0..22).for_each(|number| assert_eq!(push(&node, number, 3 << 18), 200));
+    assert_fails_until_a_restart(&mut node, 22);
 }
 
 #[test]

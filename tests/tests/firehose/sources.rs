@@ -299,3 +299,13 @@ fn traced_files_race_with_rpc_only_at_full_detail() {
     node.ok(&[&add[..], &["--detail", "full"]].concat());
     assert_eq!(node.wait_for_block("eth", 17686114)["head"], 4);
 }
+
+#[test]
+fn a_named_pipe_keeps_what_was_read_ahead_of_a_pause() {
+    let live = Live::start(3);
+    live.node.ok(&["source", "pause", "eth"]);
+    live.pipe.write(MAIN.lines(4..=12));
+    live.node.ok(&["source", "resume", "eth"]);
+    live.feed(MAIN, 13..=15);
+    assert_eq!(live.node.info("eth")["head"], 15);
+}
