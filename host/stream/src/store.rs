@@ -19,6 +19,7 @@ use crate::{Error, Result, Schema, Status, Stream, Txn, Writer};
 pub(crate) const FORMAT: &str = "weir-1";
 pub(crate) const STREAMS: &str = "stream/";
 const GARBAGE: &[u8] = b"garbage/";
+const GARBAGE_PAGE_KEYS: usize = 10_000;
 
 /// Data with one pattern of use, kept in one fjall keyspace.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -206,15 +207,18 @@ impl Store {
     /// Deletes the spaces that commits have discarded. A crash only postpones it.
     pub fn collect_garbage(&self) -> Result<()> {
         let _alone = self.0.collecting.lock();
-        for marker in self.scan(Area::Meta, GARBAGE) {
-            let (marker, prefix) = marker?;
+        for (marker, prefix) in self.scan(Area::Meta, GARBAGE).collect::<Result<Vec<_>>>()? {
             let mut txn = self.begin();
             for area in AREAS {
-                for (count, guard) in self.keyspace(area).prefix(&prefix).enumerate() {
-                    txn.delete(area, guard.key()?.to_vec());
-                    if count % 10_000 == 9_999 {
-                        std::mem::replace(&mut txn, self.begin()).commit()?;
-                    }
+                let (mut start, end) = fjall::util::prefix_to_range(&prefix);
+                // An iterator keeps all that is written during its life in memory, so each page gets a new one.
+                loop {
+                    let page = self.keyspace(area).range((start, end.clone())).take(GARBAGE_PAGE_KEYS);
+                    let keys = page.map(fjall::Guard::key).collect::<fjall::Result<Vec<_>>>()?;
+                    keys.iter().for_each(|key| txn.delete(area, key.to_vec()));
+                    let Some(last) = keys.get(GARBAGE_PAGE_KEYS - 1) else { break };
+                    start = Bound::Excluded(last.clone());
+                    std::mem::replace(&mut txn, self.begin()).commit()?;
                 }
             }
             txn.delete(Area::Meta, marker);

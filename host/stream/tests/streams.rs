@@ -362,3 +362,17 @@ fn an_archive_that_hangs_holds_up_only_its_own_readers() {
     archive.1.wait();
     assert!(matches!(reading.join().unwrap(), Err(Error::Archive(_))), "its messages may be of either branch");
 }
+
+#[test]
+fn a_discarded_space_of_several_pages_is_deleted_and_its_neighbour_kept() {
+    use weir_stream::{Area, Space};
+    let folder = TempDir::new().unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    let keys = |space: Space| (0..20_001).map(move |key| (space.numbered(0, key).into(), Some(Bytes::new())));
+    store.ingest(Area::State, keys(Space(1)).chain(keys(Space(2)))).unwrap();
+    let mut txn = store.begin();
+    txn.discard(Space(1));
+    txn.commit().unwrap();
+    store.collect_garbage().unwrap();
+    assert_eq!([1, 2].map(|space| store.scan(Area::State, &Space(space).key(&[])).count()), [0, 20_001]);
+}

@@ -12,6 +12,9 @@ use anyhow::{Context, Result, ensure};
 use weir_tests::sdk::script;
 use weir_tests::{Node, Replay, cpu_seconds, plugin};
 
+use crate::goals::{Goal::AtLeast, Goals};
+use crate::measure::{reach, rest, restart_on};
+
 const LANGUAGES: [(&str, &str); 3] = [("Rust", "wasm"), ("TypeScript", "ts"), ("Python", "py")];
 /// So that all of the range is final.
 const PAST_THE_END: u64 = 300;
@@ -20,15 +23,15 @@ const PAST_THE_END: u64 = 300;
 fn measure(node: &Node, module: &str, name: &str, first: u64, last: u64) -> (f64, f64) {
     let (before, start) = (cpu_seconds(node.pid()), Instant::now());
     node.ok(&["plugin", "load", module, "--name", name, "--input", "eth", "--from", &first.to_string()]);
-    node.wait_for_block(name, last);
+    reach(node, name, last).expect("the last block");
     (cpu_seconds(node.pid()) - before, start.elapsed().as_secs_f64())
 }
 
-pub fn run(flags: &crate::Flags) -> Result<()> {
-    let blocks = flags.blocks.unwrap_or(500);
+pub fn run(flags: &crate::Flags, goals: &mut Goals) -> Result<()> {
+    let blocks = flags.blocks.unwrap_or(1000);
     let chain = Replay::start(blocks + PAST_THE_END).context("replay-rpc is missing")?;
     let transfers = Replay::expect(blocks).and_then(|expected| expected["transfers"].as_u64()).context("no answers")?;
-    let node = Node::start();
+    let mut node = Node::start();
     node.ok(&["source", "add", "eth", &chain.spec(), "--detail", "logs", "--from", "1", "--to", &blocks.to_string()]);
     // This fills the stream of `Transfer` logs that all of them read.
     measure(&node, &plugin("erc20_transfers"), "fetch", 1, blocks);
@@ -56,5 +59,13 @@ pub fn run(flags: &crate::Flags) -> Result<()> {
             println!("| {job} | {language} | {megabytes:.1} | {load_cpu:.2} | {cpu:.2} | {wall:.2} | {each:.1} |");
         }
     }
+    let module = node.ok(&["plugin", "build", &script("erc20_transfers.ts")]).trim().to_owned();
+    let [one, two] = [("0", "one"), ("0,1", "two")].map(|(cores, name)| {
+        restart_on(&mut node, cores);
+        rest(&node);
+        measure(&node, &module, name, 1, blocks).1
+    });
+    ensure!(node.info("one")["digest"] == node.info("two")["digest"], "two cores gave other rows than one");
+    goals.record("Transfers in TypeScript on two cores", "one core", AtLeast(1.7, "×"), one / two);
     Ok(())
 }

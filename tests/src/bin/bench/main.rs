@@ -70,7 +70,7 @@ fn main() -> Result<()> {
             Part::Replay => replay::run(&flags, &mut goals),
             Part::Clients => clients::run(&mut goals),
             Part::Wide => wide::run(&flags),
-            Part::Languages => languages::run(&flags),
+            Part::Languages => languages::run(&flags, &mut goals),
             Part::Firehose => firehose::run(),
             Part::Rpc => rpc::run(&flags),
             Part::Cluster => cluster::run(&flags, &mut goals),

@@ -1,10 +1,11 @@
 //! Clocks, percentiles, and what a node's work costs.
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use weir_stream::pb::StreamInfo;
-use weir_tests::{Node, PATIENCE, RUNTIME, client, cpu_seconds};
+use weir_tests::{Node, PATIENCE, RUNTIME, client, cpu_seconds, succeed};
 
 pub fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     let started = Instant::now();
@@ -77,4 +78,13 @@ pub fn reach(node: &Node, stream: &str, block: u64) -> Result<StreamInfo> {
         ensure!(started.elapsed() < 5 * PATIENCE, "{}", node.ok(&["status"]));
         std::thread::sleep((started.elapsed() / 50).clamp(Duration::from_millis(2), Duration::from_millis(50)));
     }
+}
+
+/// Starts the node again on the cores given, which it inherits from this thread.
+pub fn restart_on(node: &mut Node, cores: &str) {
+    let pin = |cores: &str| succeed(Command::new("taskset").args(["-cp", cores, &std::process::id().to_string()]));
+    let all = format!("0-{}", std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1));
+    pin(cores);
+    node.restart();
+    pin(&all);
 }

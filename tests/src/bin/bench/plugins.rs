@@ -11,7 +11,6 @@
 
 use std::collections::HashSet;
 use std::io::Write;
-use std::process::Command;
 
 use alloy_primitives::keccak256;
 use anyhow::{Context, Result, ensure};
@@ -19,11 +18,11 @@ use weir_chain::evm::model;
 use weir_firehose::archive::Archives;
 use weir_stream::{Digest, Store};
 use weir_tests::firehose::{append_final, mainnet_blocks_with, schema};
-use weir_tests::{Node, plugin, shared, succeed};
+use weir_tests::{Node, plugin, shared};
 
 use crate::Flags;
 use crate::goals::{Goal::AtLeast, Goals};
-use crate::measure::{Cost, cost, median, memory_kb, reach, seconds};
+use crate::measure::{Cost, cost, median, memory_kb, reach, restart_on, seconds};
 
 const BLOCKS: u64 = 18_500;
 const ROUND: u64 = 17;
@@ -92,15 +91,6 @@ fn bare_write(node: &Node, bytes: f64) -> Result<f64> {
     let (mut file, piece) = (tempfile::tempfile_in(node.data_dir())?, vec![1; 8 << 20]);
     let pieces = (bytes / piece.len() as f64).round() as u64;
     seconds(|| (0..pieces).try_for_each(|_| Ok(file.write_all(&piece).and_then(|()| file.sync_data())?)))
-}
-
-/// Starts the node again on the cores given, which it inherits from this thread.
-fn restart_on(node: &mut Node, cores: &str) {
-    let pin = |cores: &str| succeed(Command::new("taskset").args(["-cp", cores, &std::process::id().to_string()]));
-    let all = format!("0-{}", std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1));
-    pin(cores);
-    node.restart();
-    pin(&all);
 }
 
 pub fn run(flags: &Flags, goals: &mut Goals) -> Result<()> {
