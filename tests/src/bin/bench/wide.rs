@@ -68,8 +68,11 @@ impl Run {
         succeed(Command::new("mkfifo").arg(&pipe));
         let mut writer = fs::File::options().read(true).write(true).open(&pipe)?;
         self.time("Source `fire-log:`", |node| {
-            node.ok(&["source", "add", "chain", &format!("fire-log:{}", text(&pipe))]);
-            writer.write_all(lines.as_bytes())?;
+            // Adding the source waits for its first block.
+            std::thread::scope(|scope| {
+                scope.spawn(|| node.ok(&["source", "add", "chain", &format!("fire-log:{}", text(&pipe))]));
+                writer.write_all(lines.as_bytes())
+            })?;
             reach(node, "chain", last)
         })?;
         rest(&self.node);
