@@ -92,10 +92,10 @@ pub fn run(goals: &mut Goals) -> Result<()> {
     feed.delays(&mut vec![subscribe(&node, feed.next)?])?;
     rest(&node);
 
-    let before = memory_kb(node.pid(), "VmRSS")?;
+    let before = memory_kb(node.pid(), "VmRSS");
     let mut readers = (0..CLIENTS).map(|_| subscribe(&node, feed.next)).collect::<Result<Vec<_>>>()?;
     feed.delays(&mut readers)?;
-    let each = (memory_kb(node.pid(), "VmRSS")? - before) / CLIENTS as f64;
+    let each = (memory_kb(node.pid(), "VmRSS") - before) / CLIENTS as f64;
     let (mut calm, mut stalled, cpu) = (Vec::new(), Vec::new(), cpu_seconds(node.pid()));
     for _ in 0..ROUNDS {
         calm.extend(feed.delays(&mut readers)?);

@@ -59,7 +59,7 @@ impl Rig<'_> {
         let digest = reach(&self.node, stream, self.last)?.digest;
         wait_for("the archive", || (self.node.part("sources", "eth")["archive"]["block"] == self.last).then_some(()));
         let after = cpu();
-        let peaks = pids().map(|pid| memory_kb(pid, "VmHWM")).collect::<Result<Vec<_>>>()?;
+        let peaks = pids().map(|pid| memory_kb(pid, "VmHWM")).collect::<Vec<_>>();
         let peak_worker_mb = peaks.into_iter().fold(0.0, f64::max) / 1e3;
         Ok(Outcome {
             cpu: [0, 1, 2].map(|part| after[part] - before[part]),
@@ -150,7 +150,7 @@ pub fn run(flags: &Flags, goals: &mut Goals) -> Result<()> {
     );
     println!(
         "Serving them takes {serving:.0} µs of its CPU a block, and {:.0} MB at the peak.",
-        memory_kb(reader.pid(), "VmHWM")? / 1e3
+        memory_kb(reader.pid(), "VmHWM") / 1e3
     );
 
     let files: Vec<_> = block_on(s3.bucket().list(Some(&"shared".into())).try_collect())?;

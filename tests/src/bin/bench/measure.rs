@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use weir_stream::pb::StreamInfo;
-use weir_tests::{Node, PATIENCE, RUNTIME, client, cpu_seconds, succeed};
+use weir_tests::{Node, PATIENCE, RUNTIME, client, cpu_seconds, status_figure, succeed};
 
 pub fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     let started = Instant::now();
@@ -30,15 +30,14 @@ pub fn median_of(passes: u32, mut pass: impl FnMut() -> Result<f64>) -> Result<f
     Ok(median((0..passes).map(|_| pass()).collect::<Result<Vec<_>>>()?))
 }
 
-fn figure_of(pid: u32, file: &str, field: &str) -> Result<f64> {
-    let text = std::fs::read_to_string(format!("/proc/{pid}/{file}"))?;
-    let line = text.lines().find(|line| line.starts_with(field)).context("no such field")?;
-    Ok(line.split_whitespace().nth(1).context("no figure")?.parse()?)
+/// `VmRSS` for now, or `VmHWM` for the peak.
+pub fn memory_kb(pid: u32, field: &str) -> f64 {
+    status_figure(pid, field) as f64
 }
 
-/// `VmRSS` for now, or `VmHWM` for the peak.
-pub fn memory_kb(pid: u32, field: &str) -> Result<f64> {
-    figure_of(pid, "status", field)
+fn bytes_written(node: &Node) -> Result<f64> {
+    let text = std::fs::read_to_string(format!("/proc/{}/io", node.pid()))?;
+    Ok(text.lines().find_map(|line| line.strip_prefix("wchar: ")).context("no count of bytes written")?.parse()?)
 }
 
 /// Waits until the node has no background work left, and returns its CPU seconds so far.
@@ -61,7 +60,7 @@ pub struct Cost {
 }
 
 pub fn cost<T>(node: &Node, job: impl FnOnce() -> Result<T>) -> Result<(Cost, T)> {
-    let written = || figure_of(node.pid(), "io", "wchar");
+    let written = || bytes_written(node);
     let (cpu, bytes, started) = (rest(node), written()?, Instant::now());
     let result = job()?;
     Ok((Cost { wall: started.elapsed().as_secs_f64(), cpu: rest(node) - cpu, written: written()? - bytes }, result))

@@ -108,7 +108,7 @@ pub fn run(flags: &Flags, goals: &mut Goals) -> Result<()> {
         restart_on(&mut node, cores);
         let cost = passes(&node, load, blocks, count, digest)?;
         let ([wall, cpu], peak) =
-            ([cost.wall, cost.cpu].map(|time| time * 1e6 / blocks as f64), memory_kb(node.pid(), "VmHWM")? / 1024.0);
+            ([cost.wall, cost.cpu].map(|time| time * 1e6 / blocks as f64), memory_kb(node.pid(), "VmHWM") / 1024.0);
         let bare = bare_write(&node, cost.written)? * 1e6 / blocks as f64;
         println!("| {job} | {way} | {wall:.0} | {cpu:.0} | {peak:.0} | {bare:.0} |");
         anyhow::Ok(cost)

@@ -50,9 +50,8 @@ impl Run {
         Ok(())
     }
 
-    fn note_memory(&mut self, when: &str) -> Result<()> {
-        self.figures.push((format!("Peak memory {when}, MB"), memory_kb(self.node.pid(), "VmHWM")? / 1024.0));
-        Ok(())
+    fn note_memory(&mut self, when: &str) {
+        self.figures.push((format!("Peak memory {when}, MB"), memory_kb(self.node.pid(), "VmHWM") / 1024.0));
     }
 
     fn path(&self, name: &str) -> std::path::PathBuf {
@@ -153,7 +152,7 @@ impl Run {
         self.time("`verify`", |node| Ok(node.ok(&["verify"])))?;
         self.time("`backup`", |node| Ok(node.ok(&["backup", &backup])))?;
         self.time("`restore`", |_| Ok(succeed(weir(&restored).args(["restore", &backup]))))?;
-        self.note_memory("so far")?;
+        self.note_memory("so far");
         self.node.ok(&["source", "pause", "chain"]);
         self.time("Restart after `kill -9`", |node| {
             node.restart();
@@ -175,7 +174,7 @@ impl Run {
             Ok(())
         })?;
         self.time("`status` with those", |node| Ok(node.ok(&["status"])))?;
-        self.note_memory("with those")?;
+        self.note_memory("with those");
         self.time("Restart with those", |node| {
             node.restart();
             until("the plugins", || !node.ok(&["plugin", "list"]).contains("starting"))
