@@ -1,10 +1,11 @@
 //! What users type: SPECs and filters. Nothing here connects or launches.
 
 use weir_chain::evm::{FilterSpec, Matcher};
+use weir_sinks::SinkConfig;
 use weir_sources::SourceConfig;
 
 /// With `text` pasted unescaped into the password of a URL that starts so, `show` gives away no part of it.
-pub fn assert_hides_passwords(starts: &[&str], text: &str, show: impl Fn(&str) -> String) {
+fn assert_hides_passwords(starts: &[&str], text: &str, show: impl Fn(&str) -> String) {
     // The digits could pass for a port, and the rest for a host or a path.
     const HALVES: [&str; 2] = ["31337", "hunter"];
     if HALVES.iter().any(|half| text.to_lowercase().contains(half)) {
@@ -39,6 +40,32 @@ pub fn spec_seeds() -> Vec<Vec<u8>> {
         "fire-exec:program --flag='a b' \"${PATH}\"",
         "fire-log:-",
         "bundles:s3://bucket/prefix?endpoint=http://127.0.0.1:1",
+    ])
+}
+
+pub fn sink(input: &[u8]) -> Option<()> {
+    // These options name files, which would be read.
+    let names_file = |text: &&str| ["sslrootcert", "sslcert", "sslkey"].iter().any(|option| text.contains(option));
+    let text = str::from_utf8(input).ok().filter(|text| !names_file(text))?;
+    let shown = |spec: &str| {
+        let config = SinkConfig { spec: spec.into(), ..SinkConfig::default() };
+        assert!(config.destination().len() <= spec.len() + 1, "it only drops parts");
+        let refusal = weir_sinks::check_spec(spec).err().map(|error| format!("{error:#}"));
+        (weir_sinks::describe(&config) + refusal.as_deref().unwrap_or_default(), refusal.is_none())
+    };
+    let starts = ["postgres", "mongodb", "mongodb+srv", "webhook:https", "parquet:s3", "nats", "mysql"];
+    assert_hides_passwords(&starts, text, |spec| shown(spec).0);
+    shown(text).1.then_some(())
+}
+
+pub fn sink_seeds() -> Vec<Vec<u8>> {
+    crate::texts(&[
+        "postgres://me:p%40ss@localhost:5432,[::1]/app?sslmode=require&connect_timeout=5",
+        "mongodb://me:key@127.0.0.1:1,localhost:2/app?tls=false&replicaSet=a",
+        "nats://token@127.0.0.1:1/a.b-c?tls=true",
+        "function:https://me:key@127.0.0.1/${PATH}?a=b",
+        "parquet:s3://bucket/prefix?endpoint=http://127.0.0.1:1",
+        "stdout",
     ])
 }
 

@@ -2,6 +2,8 @@
 
 mod chain;
 mod client;
+mod pipe;
 
 pub use chain::*;
 pub use client::*;
+pub use pipe::Pipe;

@@ -15,7 +15,9 @@ use std::time::{Duration, Instant};
 
 pub use follow::{Follower, RUNTIME, Seen, client};
 pub use node::{Node, weir};
-pub use process::{Process, cpu_seconds, failure, free_port, json_lines, status_figure, succeed};
+pub use process::{
+    Process, cpu_seconds, failure, fill_disk, free_port, json_lines, on_small_disk, status_figure, succeed,
+};
 pub use replay::Replay;
 
 /// How long a test waits for something that should happen. Generous, as no test is about speed.

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -34,6 +35,7 @@ pub struct Node {
     pub http: String,
     args: Vec<String>,
     variables: Vec<(&'static str, String)>,
+    cap_mib: Option<u64>,
     process: Option<Process>,
     folder: TempDir,
 }
@@ -53,9 +55,34 @@ impl Node {
         let address = || format!("127.0.0.1:{}", free_port());
         let args = args.iter().map(|arg| arg.to_string()).collect();
         let folder = TempDir::new().expect("a temporary folder");
-        let mut node = Self { grpc: address(), http: address(), args, variables, process: None, folder };
+        let mut node = Self { grpc: address(), http: address(), args, variables, cap_mib: None, process: None, folder };
         node.restart();
         node
+    }
+
+    /// A node that the kernel refuses more than `mib` of writable memory, beyond what it has mapped once it has started.
+    /// That is mostly the sandbox's pool, which is reserved and untouched. A restart lifts the cap.
+    pub fn start_capped(mib: u64, mut variables: Vec<(&'static str, String)>, args: &[&str]) -> Self {
+        // mimalloc would otherwise reserve a gigabyte at once, within which no cap is felt.
+        variables.push(("MIMALLOC_ARENA_RESERVE", "32MiB".into()));
+        let mut node = Self::start_in(variables, args);
+        // The pool is made for the first module, even one that is refused.
+        let empty = node.folder.path().join("empty.wasm");
+        fs::write(&empty, "").expect("a file");
+        node.fails(&["plugin", "load", &empty.display().to_string()]);
+        let bytes = Some((node.memory_mib("VmData") + mib) << 20);
+        let limit = Rlimit { current: bytes, maximum: None };
+        prlimit(Pid::from_raw(node.pid() as i32), Resource::Data, limit).expect("limit a child");
+        node.cap_mib = Some(mib);
+        node
+    }
+
+    /// For a node of [`Node::start_capped`]: it lives, and all that it has had resident at once is under the cap too.
+    #[track_caller]
+    pub fn assert_stayed_under_cap(&self) {
+        let peak = self.memory_mib("VmHWM");
+        assert!(Some(peak) < self.cap_mib, "the node took {peak} MiB");
+        assert!(!self.log().contains("panicked at host"), "{}", self.log());
     }
 
     /// Kills the node if it runs, starts it, and waits until it answers.

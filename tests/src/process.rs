@@ -1,6 +1,8 @@
 //! Child processes that end with their test.
 
+use std::fs::File;
 use std::net::TcpListener;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -74,4 +76,36 @@ pub fn status_figure(pid: u32, name: &str) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).expect("a running process");
     let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
     line.and_then(|line| line.split_whitespace().next()?.parse().ok()).expect("a figure")
+}
+
+/// Runs the test called `name` again where its temporary folders share a disk of `mib`, and gives `None`. There it
+/// gives that disk. The disk is in a mount namespace, which ends with the test.
+pub fn on_small_disk(name: &str, mib: u64) -> Option<PathBuf> {
+    const INSIDE: &str = "WEIR_SMALL_DISK";
+    if let Some(disk) = std::env::var_os(INSIDE) {
+        return Some(disk.into());
+    }
+    let disk = tempfile::TempDir::new().expect("a temporary folder");
+    let inside = |program: &str| {
+        let script = format!(r#"mount -t tmpfs -o size={mib}m tmpfs "$TMPDIR" && exec "$0" "$@""#);
+        let mut command = Command::new("unshare");
+        command.args(["-rm", "sh", "-c", &script, program]).env("TMPDIR", disk.path()).env(INSIDE, disk.path());
+        command
+    };
+    if !inside("true").output().is_ok_and(|output| output.status.success()) {
+        return crate::skip("the right to make a mount namespace");
+    }
+    let own = std::env::current_exe().expect("this program's path").display().to_string();
+    let output = inside(&own).args(["--exact", name]).output().expect("run the test");
+    let said = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && said.contains(" 1 passed"), "{said}");
+    None
+}
+
+/// Fills the disk that `folder` is on, until the file is dropped.
+pub fn fill_disk(folder: &Path) -> File {
+    let mut ballast = tempfile::tempfile_in(folder).expect("a temporary file");
+    let error = std::io::copy(&mut std::io::repeat(1), &mut ballast).expect_err("the disk ends");
+    assert_eq!(error.kind(), std::io::ErrorKind::StorageFull);
+    ballast
 }

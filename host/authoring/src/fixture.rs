@@ -3,7 +3,7 @@
 //! The file is a version line, then zstd over `weir.v1.Event`s with their lengths: the schema, and each message.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -22,6 +22,18 @@ pub struct Fixture {
     pub schema: Schema,
     pub messages: Vec<Message>,
     bytes: usize,
+}
+
+fn read_event(input: &mut impl BufRead) -> Result<pb::Event> {
+    let mut prefix = Vec::new();
+    while prefix.len() < 10 && prefix.last().is_none_or(|byte| *byte >= 0x80) {
+        ensure!(input.take(1).read_to_end(&mut prefix)? == 1, "it is cut short");
+    }
+    let length = prost::decode_length_delimiter(&prefix[..])?;
+    ensure!(length <= MAX_BYTES, "an event has {length} bytes");
+    let mut event = vec![0; length];
+    input.read_exact(&mut event)?;
+    Ok(pb::Event::decode(&event[..])?)
 }
 
 impl Fixture {
@@ -74,16 +86,15 @@ impl Fixture {
 
     pub fn load(path: &Path) -> Result<Self> {
         let read = || {
-            let (mut file, mut magic, mut events) = (File::open(path)?, [0; MAGIC.len()], Vec::new());
+            let (mut file, mut magic) = (File::open(path)?, [0; MAGIC.len()]);
             ensure!(
                 file.read_exact(&mut magic).is_ok() && magic == MAGIC,
                 "it is not a fixture of this version of weir"
             );
-            zstd::Decoder::new(file)?.take(2 * MAX_BYTES as u64).read_to_end(&mut events)?;
-            let (mut rest, mut fixture) = (&events[..], Self::new(Schema::default()));
-            while !rest.is_empty() {
-                fixture
-                    .apply(pb::Event::decode_length_delimited(&mut rest)?.kind.context("an event is empty")?.into())?;
+            let mut events = BufReader::new(zstd::Decoder::new(file)?.take(2 * MAX_BYTES as u64));
+            let mut fixture = Self::new(Schema::default());
+            while !events.fill_buf()?.is_empty() {
+                fixture.apply(read_event(&mut events)?.kind.context("an event is empty")?.into())?;
             }
             ensure!(!fixture.messages.is_empty(), "it holds no message");
             Ok(fixture)

@@ -87,14 +87,15 @@ pub async fn of_stream(node: &Client, stream: &str, from: Option<u64>, to: Optio
 
 /// Runs a source in a temporary folder until it has reached its `to`.
 pub async fn of_source(config: SourceConfig) -> Result<Fixture> {
+    const NAME: &str = "source";
     ensure!(
         config.options.detail != Some(Detail::Logs),
         "a source is recorded at full detail\nhelp: to keep only some logs, record the stream that `weir run` stored"
     );
     let folder = tempfile::tempdir()?;
     let store = Store::open(folder.path())?;
-    let (config, schema) = weir_sources::prepare(config).await?;
-    let (name, last) = ("source".to_owned(), config.options.to.context("a recording needs --to")?);
+    let (config, schema) = weir_sources::prepare(config, Some(&weir_sources::folder(&store, NAME))).await?;
+    let (name, last) = (NAME.to_owned(), config.options.to.context("a recording needs --to")?);
     store.create(&name, schema)?.commit()?;
     let stream = store.stream(&name)?;
     let (activity, cancel) = (Activity::default(), CancellationToken::new());

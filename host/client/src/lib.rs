@@ -92,7 +92,12 @@ impl From<Status> for Error {
 /// One node, or several that serve the same streams.
 #[derive(Clone)]
 pub struct Client {
-    replicas: Vec<Channel>,
+    replicas: Vec<Replica>,
+}
+
+#[derive(Clone)]
+struct Replica {
+    channel: Channel,
     authorization: Option<AsciiMetadataValue>,
 }
 
@@ -113,23 +118,27 @@ impl Client {
         let channels = urls
             .into_iter()
             .map(|url| channel(url.as_ref()).ok_or_else(|| Error::Address(weir_stream::secret::redact(url.as_ref()))));
-        let replicas: Vec<Channel> = channels.collect::<Result<_, _>>()?;
-        if replicas.is_empty() {
-            return Err(Error::Address(String::new()));
-        }
-        Ok(Self { replicas, authorization: None })
+        let clients = channels.map(|channel| channel.map(Self::over)).collect::<Result<Vec<_>, _>>()?;
+        clients.into_iter().reduce(Self::or).ok_or(Error::Address(String::new()))
     }
 
     /// Over a connection that the caller has set up.
     pub fn over(channel: Channel) -> Self {
-        Self { replicas: vec![channel], authorization: None }
+        Self { replicas: vec![Replica { channel, authorization: None }] }
     }
 
-    /// Sends `token` as a bearer token. `None` if it has characters that a header cannot.
-    pub fn with_token(self, token: &str) -> Option<Self> {
+    /// Adds the replicas of `other`, which keep their own token.
+    pub fn or(mut self, other: Self) -> Self {
+        self.replicas.extend(other.replicas);
+        self
+    }
+
+    /// Sends `token` to each replica, as a bearer token. `None` if it has characters that a header cannot.
+    pub fn with_token(mut self, token: &str) -> Option<Self> {
         let mut value: AsciiMetadataValue = format!("Bearer {token}").parse().ok()?;
         value.set_sensitive(true);
-        Some(Self { authorization: Some(value), ..self })
+        self.replicas.iter_mut().for_each(|replica| replica.authorization = Some(value.clone()));
+        Some(self)
     }
 
     pub fn replicas(&self) -> usize {
@@ -164,11 +173,11 @@ impl Client {
     }
 
     fn call<T>(&self, replica: usize, message: T) -> (StreamsClient<Channel>, Request<T>) {
+        let Replica { channel, authorization } = self.replicas[replica % self.replicas.len()].clone();
         let mut request = Request::new(message);
-        if let Some(value) = &self.authorization {
-            request.metadata_mut().insert("authorization", value.clone());
+        if let Some(value) = authorization {
+            request.metadata_mut().insert("authorization", value);
         }
-        let channel = self.replicas[replica % self.replicas.len()].clone();
         (StreamsClient::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES), request)
     }
 }

@@ -26,6 +26,7 @@ use weir_stream::{Activity, Space, Stream};
 
 pub use config::{SinkConfig, SinkOptions, describe, is_external, is_final_only};
 pub use driver::run;
+pub use sink::check_spec;
 pub use stdout::{Printer, is_closed_pipe};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);

@@ -93,6 +93,17 @@ pub fn kind(cx: &Context) -> Outcome<Kind> {
     Ok(Kind::parse(secret::expand(&cx.config.spec)?.trim())?.0)
 }
 
+/// Reads a spec as connecting would, and reaches nothing.
+pub fn check_spec(spec: &str) -> anyhow::Result<()> {
+    match Kind::parse(secret::expand(spec)?.trim())? {
+        (Kind::Postgres, url) => crate::postgres::configure(url).map(drop),
+        (Kind::Mongo, url) => crate::mongo::read_url(url).map(drop).map_err(|fault| fault.error),
+        (Kind::Nats, url) => crate::nats::read_url(url, "stream").map(drop),
+        (Kind::Webhook | Kind::Function, url) => crate::http::read_url(url).map(drop),
+        (Kind::Stdout | Kind::Null | Kind::Parquet, _) => Ok(()),
+    }
+}
+
 pub async fn connect(cx: &Context, schema: &Arc<Schema>) -> Outcome<Box<dyn Sink>> {
     let spec = secret::expand(&cx.config.spec)?;
     let (kind, address) = Kind::parse(spec.trim())?;

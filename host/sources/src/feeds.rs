@@ -1,6 +1,7 @@
 //! Turns a source's specs into feeds, and races them.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -21,15 +22,33 @@ const KINDS: &str =
     "demo, evm-rpc:URL, firehose:URL, fire-log:FILE, fire-exec:COMMAND, bundles:DIR_OR_URL, node:URL/STREAM or push";
 
 /// A probe may launch a node or take from stdin, so the feed that made it is kept for the source's first run.
-static PROBED: Mutex<BTreeMap<String, Box<firehose::Feed>>> = Mutex::new(BTreeMap::new());
+static PROBED: Mutex<BTreeMap<Origin, Box<firehose::Feed>>> = Mutex::new(BTreeMap::new());
 const PROBED_LIFETIME: Duration = Duration::from_secs(600);
+
+/// What a Firehose feed was made from.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Origin {
+    spec: String,
+    /// For a launched node: where the blocks wait that it printed, and weir did not store.
+    unstored: Option<PathBuf>,
+}
+
+impl Origin {
+    fn feed(self) -> Result<Feed> {
+        let mut probed = PROBED.lock();
+        let kept = probed.remove(&self);
+        // A node that a probe launched under another spec or name would be in this one's way.
+        probed.retain(|it, _| it.spec != self.spec && (it.unstored.is_none() || it.unstored != self.unstored));
+        let new = || firehose::Feed::new(&self.spec, self.unstored.clone()).map(Box::new);
+        Ok(Feed::Firehose(kept.map_or_else(new, Ok)?, self))
+    }
+}
 
 pub enum Feed {
     Demo(Demo),
     /// All of a source's endpoints, which stand in for one another.
     Rpc(Vec<String>),
-    /// With its spec.
-    Firehose(String, Box<firehose::Feed>),
+    Firehose(Box<firehose::Feed>, Origin),
 }
 
 /// What a feed knows of its chain before anything is stored.
@@ -69,23 +88,23 @@ pub fn describe(spec: &str) -> String {
 
 /// Reads the specs of a source of blocks, and starts nothing.
 pub fn check_specs(config: &crate::SourceConfig) -> Result<()> {
-    parse(&config.specs).map(drop)
+    parse(&config.specs, None).map(drop)
 }
 
-pub fn parse(specs: &[String]) -> Result<Vec<Feed>> {
-    let mut feeds = Vec::new();
+/// `folder` is the source's own.
+pub fn parse(specs: &[String], folder: Option<&Path>) -> Result<Vec<Feed>> {
+    let (mut feeds, mut launched) = (Vec::new(), 0..);
     let urls = rpc_urls(specs);
     if !urls.is_empty() {
         feeds.push(Feed::Rpc(urls));
     }
     for spec in specs.iter().filter(|spec| rpc_url(spec).is_none()) {
         match spec.split_once(':').unwrap_or((spec, "")) {
-            _ if firehose::handles(spec) => {
-                let probed = PROBED.lock().remove(spec);
-                feeds.push(Feed::Firehose(
-                    spec.clone(),
-                    probed.map_or_else(|| firehose::Feed::new(spec).map(Box::new), Ok)?,
-                ));
+            (kind, _) if firehose::handles(spec) => {
+                // By number, since a node's flags may change between one run and the next.
+                let number = (kind == "fire-exec").then(|| launched.next()).flatten();
+                let unstored = folder.zip(number).map(|(folder, number): (_, u32)| folder.join(number.to_string()));
+                feeds.push(Origin { spec: spec.clone(), unstored }.feed()?);
             }
             ("demo", options) => {
                 ensure!(
@@ -115,7 +134,7 @@ impl Feed {
         match self {
             Self::Demo(demo) => Ok(Probe::evm(demo.chain_id(), 0)),
             Self::Rpc(urls) => evm_rpc::probe(&urls, options).await,
-            Self::Firehose(spec, mut feed) => {
+            Self::Firehose(mut feed, origin) => {
                 let from = match options.from {
                     Some(StartBlock::Number(number)) => Some(number),
                     _ => None,
@@ -124,10 +143,10 @@ impl Feed {
                 if options.detail == Some(Detail::Full) {
                     detail = evm::Detail::Full.to_string();
                 }
-                PROBED.lock().insert(spec.clone(), feed);
+                PROBED.lock().insert(origin.clone(), feed);
                 tokio::spawn(async move {
                     tokio::time::sleep(PROBED_LIFETIME).await;
-                    PROBED.lock().remove(&spec);
+                    PROBED.lock().remove(&origin);
                 });
                 Ok(Probe { payload_type, chain_id: String::new(), detail, first, head: None })
             }
@@ -139,7 +158,7 @@ impl Feed {
         let ran = match self {
             Self::Demo(demo) => stop.run_until_cancelled(demo.run(follower, activity)).await,
             Self::Rpc(urls) => stop.run_until_cancelled(evm_rpc::feed(&urls, cx, follower, activity)).await,
-            Self::Firehose(_, feed) => Some(feed.run(follower, activity.clone(), stop.clone()).await),
+            Self::Firehose(feed, _) => Some(feed.run(follower, activity.clone(), stop.clone()).await),
         };
         ran.unwrap_or(Ok(()))
     }

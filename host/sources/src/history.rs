@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use tokio::task::spawn_blocking;
+
 use weir_firehose::archive::{Astray, Shared};
-use weir_stream::{Activity, Mark, Phase, Status, Txn};
+use weir_stream::{Activity, Mark, Phase, Status, Txn, blocking};
 
 use crate::Context;
+use crate::evm_rpc::Fatal;
 
 /// A source that is nearer than this to its last final block just fetches the rest.
 pub const FAR_BEHIND: u64 = 1000;
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
 /// The source's upstream, which says what its chain is. Nothing is taken from the archive without its word.
@@ -34,7 +36,7 @@ pub struct History<'a, W> {
 impl Context {
     pub(crate) async fn shared_archive(&self) -> Result<Option<Shared>> {
         let (Some(archives), name) = (self.archives.clone(), self.name.clone()) else { return Ok(None) };
-        spawn_blocking(move || archives.shared(&name)).await?
+        blocking(move || archives.shared(&name)).await
     }
 }
 
@@ -50,7 +52,7 @@ impl<W: Witness> History<'_, W> {
     /// Finds the stream's folder, and returns the stream's first block.
     pub async fn settle_in(&self) -> Result<u64> {
         let archive = self.archive.clone();
-        let first = match spawn_blocking(move || archive.first_block()).await?? {
+        let first = match blocking(move || archive.first_block()).await? {
             Some(first) => first,
             None => self.witness.block_from(self.cx.store.stream(&self.cx.name)?.status().schema.first_block()).await?,
         };
@@ -84,19 +86,24 @@ impl<W: Witness> History<'_, W> {
     where
         Attempt: Future<Output = Result<T>>,
     {
-        let mut wait = Duration::from_millis(250);
+        let mut wait = Duration::ZERO;
         loop {
             match attempt().await {
-                Err(error) if !self.is_lasting(&error) => self.activity.fail(Phase::Retrying, &error),
+                Err(error) => self.sit_out(error, &mut wait).await?,
                 outcome => return outcome,
             }
-            tokio::time::sleep(wait).await;
-            wait = LONGEST_BACKOFF.min(wait * 2);
         }
     }
 
-    pub fn is_lasting(&self, error: &anyhow::Error) -> bool {
+    /// Shows an error that may pass, and waits longer than the last time. Any other is returned.
+    pub async fn sit_out(&self, error: anyhow::Error, wait: &mut Duration) -> Result<()> {
         let is_refusal = matches!(error.downcast_ref(), Some(weir_client::Error::Refused(_)));
-        is_refusal || error.is::<Astray>() || error.is::<crate::evm_rpc::Fatal>() || self.cx.store.failure().is_some()
+        if is_refusal || error.is::<Astray>() || error.is::<Fatal>() || self.cx.store.failure().is_some() {
+            return Err(error);
+        }
+        self.activity.fail(Phase::Retrying, &error);
+        *wait = (*wait * 2).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
+        tokio::time::sleep(*wait).await;
+        Ok(())
     }
 }

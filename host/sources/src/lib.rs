@@ -15,4 +15,6 @@ mod source;
 pub use config::{Detail, SourceConfig, SourceOptions, StartBlock};
 pub use evm_rpc::{EthCaller, RANGE_JOB, RangeWorker};
 pub use feeds::check_specs;
-pub use source::{Context, check_queue, describe, eth_caller, prepare, rewind, run, stream_for, supports_logs_detail};
+pub use source::{
+    Context, check_queue, describe, eth_caller, folder, prepare, rewind, run, stream_for, supports_logs_detail,
+};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tokio::task::spawn_blocking;
+
 use url::Url;
 use weir_chain::follow::IDLE_COMMIT;
 use weir_client::{Batch, Client, EventKind, Start, SubscribeRequest};
@@ -17,6 +17,7 @@ use weir_firehose::forked;
 use weir_stream::secret::{expand, redact};
 use weir_stream::{
     Area, Chain, Cursor, Digest, Mark, Message, Order, Parts, Phase, Schema, Space, Status, Store, Txn, Writer,
+    blocking,
 };
 
 use crate::history::{History, Witness};
@@ -73,7 +74,7 @@ pub fn describe(config: &SourceConfig) -> String {
 }
 
 fn connect(config: &SourceConfig) -> Result<(Client, String)> {
-    let (mut urls, mut name, mut token) = (Vec::new(), None, None);
+    let (mut clients, mut name) = (Vec::new(), None);
     for spec in &config.specs {
         let spec = expand(spec)?;
         let parsed = split(&spec).and_then(|(url, stream)| Some((Url::parse(&url).ok()?, stream)));
@@ -83,14 +84,13 @@ fn connect(config: &SourceConfig) -> Result<(Client, String)> {
             name.get_or_insert_with(|| stream.to_owned()) == stream,
             "the SPECs name different streams\nhelp: several SPECs must be replicas of one stream"
         );
-        token = token.or(url.password().or(Some(url.username())).filter(|token| !token.is_empty()).map(str::to_owned));
-        urls.push(url.origin().ascii_serialization());
+        let client = Client::new([url.origin().ascii_serialization()])?;
+        clients.push(match url.password().or(Some(url.username())).filter(|token| !token.is_empty()) {
+            Some(token) => client.with_token(token).context("the token has characters that a header cannot hold")?,
+            None => client,
+        });
     }
-    let client = Client::new(urls)?;
-    let client = match token {
-        Some(token) => client.with_token(&token).context("the token has characters that a header cannot hold")?,
-        None => client,
-    };
+    let client = clients.into_iter().reduce(Client::or).context("the source has no SPEC")?;
     Ok((client, name.unwrap_or_default()))
 }
 
@@ -219,7 +219,7 @@ pub async fn run(cx: Context) -> Result<()> {
         let received = loop {
             match tokio::time::timeout(IDLE_COMMIT, &mut next).await {
                 Ok(received) => break received,
-                Err(_) => copy = spawn_blocking(move || copy.writer.commit().map(|()| copy)).await??,
+                Err(_) => copy = blocking(move || Ok(copy.writer.commit().map(|()| copy)?)).await?,
             }
         };
         let batch = match received {
@@ -232,7 +232,7 @@ pub async fn run(cx: Context) -> Result<()> {
             Some(Err(refused)) => bail!(refused),
         };
         let space = cx.space;
-        copy = spawn_blocking(move || copy.apply(batch, space).map(|()| copy)).await??;
+        copy = blocking(move || copy.apply(batch, space).map(|()| copy)).await?;
         cx.activity.enter(Phase::Running);
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! A source's life, from checking its settings to cutting its streams.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -43,12 +44,17 @@ fn filter_streams(store: &Store, name: &str) -> Vec<Stream> {
     store.streams().into_iter().filter(|stream| stream.name().starts_with(&prefix)).collect()
 }
 
+/// Where a source keeps files of its own. Whoever removes the source deletes it.
+pub fn folder(store: &Store, name: &str) -> PathBuf {
+    store.path().join("sources").join(name)
+}
+
 /// Checks a new source, and returns its settings with the start resolved, and its stream's schema. It stores nothing.
-pub async fn prepare(mut config: SourceConfig) -> Result<(SourceConfig, Schema)> {
+pub async fn prepare(mut config: SourceConfig, folder: Option<&Path>) -> Result<(SourceConfig, Schema)> {
     if node::handles(&config) {
         return node::prepare(config).await;
     }
-    let feeds = feeds::parse(&config.specs)?;
+    let feeds = feeds::parse(&config.specs, folder)?;
     let options = &mut config.options;
     options.check()?;
     let logs_only = options.detail == Some(Detail::Logs);
@@ -142,7 +148,7 @@ pub async fn run(cx: Context) -> Result<()> {
         return node::run(cx).await;
     }
     cx.config.options.check()?;
-    let feeds = feeds::parse(&cx.config.specs)?;
+    let feeds = feeds::parse(&cx.config.specs, Some(&folder(&cx.store, &cx.name)))?;
     if let (Some(Detail::Logs), [Feed::Rpc(urls)]) = (cx.config.options.detail, &feeds[..]) {
         return evm_rpc::run_logs(urls, &cx).await;
     }

@@ -134,6 +134,10 @@ fn strain(mode: &str, size: usize, hex: &str) -> Option<Vec<u8>> {
     match mode {
         "key" => state::set(&vec![7; size], b"value"),
         "value" => state::set(b"key", &vec![7; size]),
+        "keys" => (0..size).for_each(|number| state::set(&number.to_be_bytes(), b"value")),
+        // Each step has keys of its own, so that none replaces a value.
+        "values" => (0..size).for_each(|number| state::set(&(size << 8 | number).to_be_bytes(), &vec![7; 1 << 20])),
+        "handles" => (0..size).for_each(|_| _ = get_stdout()),
         "calls" => _ = eth_call::call(&vec![eth_call::Request { to: vec![0; 20], data: Vec::new() }; size]),
         "nested" => put_field(&mut row, 1, Field::Bytes(("[".repeat(size) + &"]".repeat(size)).as_bytes())),
         "list" => row = b"\x0a\0".repeat(size),
@@ -172,6 +176,12 @@ unsafe extern "C" {
 unsafe extern "C" {
     #[link_name = "write"]
     fn raw_log(level: u32, text: *const u8, length: usize);
+}
+
+#[link(wasm_import_module = "wasi:cli/stdout@0.2.0")]
+unsafe extern "C" {
+    #[link_name = "get-stdout"]
+    safe fn get_stdout() -> u32;
 }
 
 fn recurse(depth: u64) -> u64 {

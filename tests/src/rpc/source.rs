@@ -73,7 +73,7 @@ impl Source {
     /// Prepares a source, and does not start it.
     pub fn add(specs: &[String], options: SourceOptions) -> Result<Self> {
         let config = SourceConfig { specs: specs.into(), options };
-        let (config, schema) = RUNTIME.block_on(weir_sources::prepare(config))?;
+        let (config, schema) = RUNTIME.block_on(weir_sources::prepare(config, None))?;
         let folder = TempDir::new()?;
         let store = Store::open(folder.path())?;
         store.create(NAME, schema)?.commit()?;

@@ -2,7 +2,9 @@
 
 mod damage;
 mod disk;
+mod full;
 mod kills;
+mod launched;
 mod load;
 mod restarts;
 mod shim;

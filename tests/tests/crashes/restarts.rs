@@ -14,15 +14,15 @@ fn first(node: &Node, stream: &str) -> u64 {
 }
 
 #[test]
-fn f7_blocks_that_a_launched_node_printed_to_a_killed_weir_are_named_and_never_skipped() {
+fn f7_blocks_that_a_launched_node_never_printed_are_named_and_never_skipped() {
     let folder = TempDir::new().unwrap();
     let write = |name: &str, text: String| {
         let path = folder.path().join(name);
         fs::write(&path, text).unwrap();
         path.display().to_string()
     };
-    // It ends when weir does, as a node does on a broken pipe.
-    let script = write("node.sh", "cat \"$1\"; while echo; do sleep 0.2; done".into());
+
+    let script = write("node.sh", "cat \"$1\"; sleep 600".into());
     let spec = format!("fire-exec:sh {script} {}", write("output", INIT.to_owned() + &MAIN.lines(0..5)));
     let mut node = Node::start();
     node.ok(&["source", "add", "eth", &spec]);

@@ -20,7 +20,7 @@ use crate::load::{self, Actions, BALANCES, PURE, TAGGED, USERS, Worker, named, o
 use crate::{copy_folder, files, journals, setting};
 
 const RETAINED: u64 = 2000;
-const MEMORY_CAP_MIB: f64 = 512.0;
+const MEMORY_CAP_MIB: u64 = 512;
 const SAMPLE_TIME: Duration = Duration::from_secs(2);
 /// A restart would hide a leak, so every few samples a copy of the data folder is opened instead.
 const SAMPLES_PER_COPY: usize = 10;
@@ -70,8 +70,7 @@ fn recovery_ms(node: &Node) -> f64 {
 }
 
 fn sample(node: &Node, with_recovery: bool) -> Sample {
-    let peak = status_field(node, "VmHWM") / 1024.0;
-    assert!(peak <= MEMORY_CAP_MIB, "the node has used {peak:.0} MiB");
+    node.assert_stayed_under_cap();
     [
         Some(status_field(node, "VmRSS") / 1024.0),
         Some(descriptors(node)),
@@ -146,7 +145,8 @@ fn visit(node: &Node, archive: &Node) -> Worker<()> {
 fn s3_memory_descriptors_threads_journals_and_start_time_level_off() {
     let time = Duration::from_secs(60 * setting("WEIR_MINUTES", 30));
     let Some(postgres) = Postgres::start() else { return };
-    let mut nodes = [Node::start_with(&["--retain", &RETAINED.to_string()]), Node::start()];
+    let mut nodes = [&["--retain", &RETAINED.to_string()][..], &[]]
+        .map(|args| Node::start_capped(MEMORY_CAP_MIB, Vec::new(), args));
     let (names, [node, archive]) = (["the node that prunes", "its replica, which archives"], &nodes);
     load::load_graph(node, "demo:interval=40ms,transfers=80,holders=500");
     node.ok(&["sink", "add", "db", &postgres.create("soak"), "--input", BALANCES]);

@@ -1,37 +1,10 @@
 //! A node whose source `eth` reads a named pipe, which the test writes to as an instrumented node would.
 
-use std::fs::File;
-use std::io::Write;
 use std::path::Path;
-use std::process::Command;
 
-use tempfile::TempDir;
 use weir_firehose::pb::firehose::{ForkStep, Response};
-use weir_tests::firehose::{Branch, Client, INIT, MAIN, files_ending};
-use weir_tests::{Node, succeed, wait_for};
-
-pub struct Pipe {
-    pub spec: String,
-    file: File,
-    _folder: TempDir,
-}
-
-impl Pipe {
-    pub fn new(text: &str) -> Self {
-        let folder = TempDir::new().unwrap();
-        let path = folder.path().join("pipe");
-        succeed(Command::new("mkfifo").arg(&path));
-        // Opening it for reading too does not wait for the other end.
-        let file = File::options().read(true).write(true).open(&path).unwrap();
-        let pipe = Self { spec: format!("fire-log:{}", path.display()), file, _folder: folder };
-        pipe.write(text);
-        pipe
-    }
-
-    pub fn write(&self, text: impl AsRef<[u8]>) {
-        (&self.file).write_all(text.as_ref()).unwrap();
-    }
-}
+use weir_tests::firehose::{Branch, Client, INIT, MAIN, Pipe, files_ending};
+use weir_tests::{Node, wait_for};
 
 pub struct Live {
     pub node: Node,

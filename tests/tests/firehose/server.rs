@@ -16,7 +16,7 @@ use weir_firehose::pb::transform::{CallToFilter, CombinedFilter, LogFilter, Mult
 use weir_tests::firehose::*;
 use weir_tests::{Process, checkout, json_lines, succeed, tool};
 
-use crate::live::{Live, Pipe, steps};
+use crate::live::{Live, steps};
 
 fn take(responses: &mut Responses, count: usize) -> Vec<Response> {
     responses.take(count).map(Result::unwrap).collect()

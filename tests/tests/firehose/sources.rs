@@ -13,7 +13,7 @@ use weir_tests::firehose::*;
 use weir_tests::rpc::{Proxy, Recording};
 use weir_tests::{Node, json_lines, plugin, shared, succeed, tool, wait_for, weir};
 
-use crate::live::{Live, Pipe, ids, wait_for_archive, wait_for_tip};
+use crate::live::{Live, ids, wait_for_archive, wait_for_tip};
 
 /// `weir run` in a folder of its own. Returns each record with its block's number.
 fn run(module: &str, source: &str, args: &[&str], prepare: impl FnOnce(&mut Command)) -> Vec<(u64, Value)> {

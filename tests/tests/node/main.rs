@@ -43,7 +43,10 @@ fn refuse_load(node: &Node, name: &str, params: &[&str]) -> String {
 
 /// A node with a finished demo chain `chain` of blocks 0 to `last`.
 fn node_with_chain(last: u64) -> Node {
-    let node = Node::start();
+    with_chain(Node::start(), last)
+}
+
+fn with_chain(node: Node, last: u64) -> Node {
     node.ok(&["source", "add", "chain", "demo:interval=0", "--to", &last.to_string()]);
     node.wait_for_state("sources", "chain", "done");
     node

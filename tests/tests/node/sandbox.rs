@@ -9,7 +9,7 @@ use weir_runtime::{Engine, Environment, Loaded, Plugin, Record, Settings, StateQ
 use weir_stream::{Mark, Order, Schema, Store};
 use weir_tests::{Node, assert_has, plugin, wait_for};
 
-use crate::limits::assert_stayed_under;
+use crate::limits::capped_with_chain;
 use crate::{DEMO, final_digest, load, node_with_chain, refuse_load, rows, state};
 
 pub fn error_of(node: &Node, name: &str) -> String {
@@ -87,7 +87,7 @@ fn p4_globals_time_randomness_and_nan_are_the_same_live_batched_restarted_and_fo
 
 #[test]
 fn p5_a_bad_host_call_or_a_flood_is_the_plugins_error() {
-    let node = node_with_chain(3);
+    let node = capped_with_chain(800, 3);
     for (mode, cause) in [
         ("bad_pointer", "out of bounds"),
         ("bad_offset", "out of bounds"),
@@ -109,12 +109,12 @@ fn p5_a_bad_host_call_or_a_flood_is_the_plugins_error() {
             (json!(1), json!([{"key": "0x636f756e74", "value": "0x02"}]))
         );
     }
-    assert_stayed_under(&node, 800);
+    node.assert_stayed_under_cap();
 }
 
 #[test]
 fn records_that_do_not_fit_their_schema_halt_their_plugin_and_the_others_keep_pace() {
-    let node = Node::start();
+    let node = Node::start_capped(400, Vec::new(), &[]);
     node.ok(&["source", "add", "chain", "demo:interval=50ms,reorgs=0"]);
     load(&node, "good", &[]);
     for (bytes, cause) in [
@@ -133,7 +133,7 @@ fn records_that_do_not_fit_their_schema_halt_their_plugin_and_the_others_keep_pa
         assert_eq!(node.info(bytes)["head"], 0);
     }
     node.wait_for_block("good", node.info("chain")["head"].as_u64().unwrap() + 5);
-    assert_stayed_under(&node, 400);
+    node.assert_stayed_under_cap();
 }
 
 #[test]

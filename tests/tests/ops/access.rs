@@ -236,3 +236,17 @@ fn connections_and_requests_past_their_limits_are_refused() {
     }
     assert!(node.data("mine").is_empty());
 }
+
+#[test]
+fn s4_a_replica_is_sent_its_own_token_and_no_other() {
+    let (node, peer) = (Node::start(), node_with_streams(&[]));
+    let secret = token(&peer, "reader", &["--scope", "read"]);
+    let down = format!("127.0.0.1:{}", free_port());
+    let spec = |token: &str, address: &str| format!("node:http://{token}{address}/mine");
+    let keyed = format!("{secret}@");
+    node.ok(&["source", "add", "own", &spec("another@", &down), &spec(&keyed, &peer.grpc)]);
+    assert_has(
+        &node.fails(&["source", "add", "lent", &spec(&keyed, &down), &spec("", &peer.grpc)]),
+        &["needs a token"],
+    );
+}

@@ -157,3 +157,18 @@ fn a_mistake_gets_its_line_and_a_suggestion_and_changes_nothing() {
     assert_has(&failure(weir(&unused).args(["serve", "--config", &project.write("[x]")])), &["weir.toml:1"]);
     assert!(!unused.exists());
 }
+
+#[test]
+fn a_plugins_calls_follow_its_source_to_a_new_endpoint() {
+    use weir_tests::rpc::{Chain, Proxy};
+
+    let (node, [old, new]) = (Node::start(), [3, 6].map(|head| Proxy::start(Chain::new(head))));
+    node.ok(&["source", "add", "chain", &old.spec()]);
+    node.ok(&["plugin", "load", &plugin("test_subject"), "--param=mode=calls", "--param=size=1", "--allow=eth-call"]);
+    node.wait_for_block("subject", 3);
+    let (made, file) = (old.calls("eth_call").len(), node.data_dir().with_file_name("weir.toml"));
+    std::fs::write(&file, format!("[sources.chain]\nspec = '{}'", new.spec())).unwrap();
+    node.ok(&["apply", file.to_str().unwrap()]);
+    node.wait_for_block("subject", 6);
+    assert_eq!((old.calls("eth_call").len(), new.calls("eth_call").len()), (made, 3));
+}

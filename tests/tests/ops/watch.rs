@@ -1,11 +1,11 @@
 use std::fs;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use tempfile::TempDir;
+
 use weir_tests::sinks::Receiver;
-use weir_tests::{Node, Process, assert_has, free_port, json_lines, plugin, skip, succeed, wait_for, weir};
+use weir_tests::{Node, assert_has, free_port, json_lines, on_small_disk, plugin, succeed, wait_for, weir};
 
 use crate::support::*;
 
@@ -103,36 +103,20 @@ fn s2_a_failed_write_stops_acknowledgements_until_a_restart_and_loses_nothing() 
     assert_holds_and_goes_on(&node.data_dir(), &node.http, acknowledged);
 }
 
-/// A disk of 80 MiB, in a mount namespace that lasts as long as the process.
-fn small_disk(folder: &TempDir) -> Option<(Process, PathBuf)> {
-    let script = r#"mount -t tmpfs -o size=80m tmpfs "$0" && touch "$0/mounted" && exec cat"#;
-    let mut command = Command::new("unshare");
-    let mut holder = Process::spawn(command.args(["-rm", "sh", "-c", script]).arg(folder.path()).stdin(Stdio::piped()));
-    let disk = PathBuf::from(format!("/proc/{}/root{}", holder.0.id(), folder.path().display()));
-    let is_mounted = wait_for("a mount", || match holder.0.try_wait().unwrap() {
-        Some(_) => Some(false),
-        None => disk.join("mounted").exists().then_some(true),
-    });
-    if is_mounted { Some((holder, disk)) } else { skip("the right to make a mount namespace") }
-}
-
 #[test]
 fn s2_a_full_disk_fails_readiness_first_and_loses_nothing() {
-    let folder = TempDir::new().unwrap();
-    let Some((_holder, disk)) = small_disk(&folder) else { return };
-    let (data, http) = (disk.join("data"), format!("127.0.0.1:{}", free_port()));
-    let start = || serve(&data, weir(&data).args(["serve", "--grpc", "127.0.0.1:0", "--http", &http]));
-    let node = start();
-    succeed(weir(&data).args(["source", "add", "notes", "push"]));
-    wait_for_readiness(&http, 200, "ready");
+    let Some(disk) = on_small_disk("watch::s2_a_full_disk_fails_readiness_first_and_loses_nothing", 80) else { return };
+    let mut node = Node::start();
+    node.ok(&["source", "add", "notes", "push"]);
+    wait_for_readiness(&node.http, 200, "ready");
     fs::write(disk.join("ballast"), vec![1; 77 << 20]).unwrap();
-    wait_for_readiness(&http, 503, "the disk is full");
-    let acknowledged = push_until_refused(&http);
+    wait_for_readiness(&node.http, 503, "the disk is full");
+    let acknowledged = push_until_refused(&node.http);
     fs::remove_file(disk.join("ballast")).unwrap();
-    assert_stays_failed(&http);
-    node.terminate();
-    let _node = start();
-    assert_holds_and_goes_on(&data, &http, acknowledged);
+    assert_stays_failed(&node.http);
+    node.stop();
+    node.restart();
+    assert_holds_and_goes_on(&node.data_dir(), &node.http, acknowledged);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What all sinks share: bounds, specs and secrets.
 
 use weir_sinks::{Context, SinkConfig, SinkOptions, describe};
-use weir_tests::sinks::{Postgres, Readers, Receiver, block_on};
+use weir_tests::sinks::{Mongo, Nats, Postgres, Readers, Receiver, block_on};
 use weir_tests::{assert_has, free_port, wait_for};
 
 use crate::feed::{Feed, Live, refusal};
@@ -90,15 +90,6 @@ fn a_spec_is_shown_without_its_secrets() {
 }
 
 #[test]
-fn s4_no_part_of_a_password_is_shown_whatever_it_holds() {
-    let starts = ["postgres", "mongodb+srv", "webhook:https", "parquet:s3", "nats", "mysql"];
-    for text in weir_fuzz::damaged(&[b"p@ss:word".into()]).take(1000) {
-        let show = |spec: &str| describe(&SinkConfig { spec: spec.into(), ..SinkConfig::default() });
-        weir_fuzz::assert_hides_passwords(&starts, &String::from_utf8_lossy(&text), show);
-    }
-}
-
-#[test]
 fn an_outage_shows_in_the_status_and_is_outlived() {
     let Some(mut server) = Postgres::start() else { return };
     let mut feed = Feed::new(tables());
@@ -162,4 +153,22 @@ fn a_new_node_takes_over_once_it_has_caught_up_and_agrees() {
     sink.wait_for_block(6);
     sink.stop();
     assert_eq!(server.sql("postgres", "SELECT count(*), sum(key) FROM log"), "6|21");
+}
+
+#[test]
+fn a_server_that_may_be_on_another_machine_needs_tls_unless_the_url_does_without() {
+    let (Some(postgres), Some(mongo), Some(nats)) = (Postgres::start(), Mongo::start(false), Nats::start()) else {
+        return;
+    };
+    let feed = Feed::new(tables());
+    for (url, plain) in [
+        (postgres.url("postgres") + "?connect_timeout=9&", "sslmode=disable"),
+        (mongo.url("app") + "?serverSelectionTimeoutMS=2000&", "tls=false"),
+        (nats.url() + "?", "tls=false"),
+    ] {
+        // The resolver takes this for the loopback address, and weir for a name.
+        let url = url.replace("127.0.0.1", "127.1");
+        assert_has(&refusal(&feed.sink(url.trim_end_matches(['?', '&']))), &["TLS", "network that you trust"]);
+        block_on(weir_sinks::check(&feed.sink(&(url + plain)))).unwrap();
+    }
 }

@@ -153,3 +153,22 @@ fn a_destination_has_one_writer_and_blocks_are_documents() {
         assert_eq!(server.documents(DB, "blocks")[0].get_binary_generic("payload").unwrap(), &[0, 1, 2]);
     }
 }
+
+#[test]
+fn a_refusal_that_may_pass_is_retried_and_any_other_halts() {
+    let Some(server) = Mongo::start(false) else { return };
+    let mut feed = Feed::new(simulation::tables());
+    let sink = feed.sink(&server.url(DB));
+    let mut refuse_once = |code: i32| {
+        let data = doc! {"failCommands": ["insert"], "errorCode": code};
+        server.command("admin", doc! {"configureFailPoint": "failCommand", "mode": {"times": 1}, "data": data});
+        feed.block(&[format!("log+{code}|0")]);
+        feed.try_drain(&sink)
+    };
+    // A write conflict, an election, overload, a full disk, and then a lack of rights.
+    for code in [112, 189, 365, 14031] {
+        refuse_once(code).unwrap();
+    }
+    assert!(refuse_once(13).is_err());
+    assert_eq!((server.documents(DB, "log").len(), &sink.activity.report().detail["retries"]), (4, &4.into()));
+}

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
+use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -17,9 +18,17 @@ const READ_BYTES: usize = 256 << 10;
 /// A node may take minutes to reach its first block, and adding a source must not.
 const PROBE_TIME: Duration = Duration::from_secs(5);
 
+/// Where a block lies in its input.
+pub(super) struct Span {
+    /// Of its last line, for people.
+    pub position: String,
+    /// All since the block or the `INIT` before it.
+    pub bytes: Range<u64>,
+}
+
 enum Found {
     Init(String),
-    Block(Box<Ready>, String),
+    Block(Box<Ready>, Span),
 }
 
 /// The blocks of one input, read on a thread of their own.
@@ -30,27 +39,30 @@ pub(super) struct Text {
 }
 
 impl Text {
-    /// Other lines go to `other`. The thread ends with the input, or at the first block that nobody takes.
+    /// Other lines go to `other`, with their places. The thread ends with the input, or at the first block that nobody takes.
     pub fn read<R: Read>(
         open: impl FnOnce() -> Result<R> + Send + 'static,
-        other: impl Fn(&str) + Send + 'static,
+        other: impl Fn(&str, Range<u64>) + Send + 'static,
     ) -> Self {
         let (sender, found) = mpsc::channel(2);
         std::thread::spawn(move || {
             let read = || {
                 let mut reader = Reader::new(BufReader::with_capacity(READ_BYTES, open()?));
+                let mut start = 0;
                 while let Some(item) = reader.read()? {
+                    let line_bytes = reader.line_bytes();
                     let found = match item {
                         Item::Init(payload_type) => Found::Init(payload_type),
                         Item::Block(block) => {
-                            let position = reader.position();
-                            Found::Block(Ready::new(block).with_context(|| position.clone())?.into(), position)
+                            let span = Span { position: reader.position(), bytes: start..line_bytes.end };
+                            Found::Block(Ready::new(block).with_context(|| span.position.clone())?.into(), span)
                         }
                         Item::Other(line) => {
-                            other(&line);
+                            other(&line, line_bytes);
                             continue;
                         }
                     };
+                    start = line_bytes.end;
                     if sender.blocking_send(Ok(found)).is_err() {
                         break;
                     }
@@ -83,13 +95,13 @@ impl Text {
         }
     }
 
-    /// The next block, and its position. It is safe to cancel.
-    pub async fn next(&mut self) -> Result<Option<(Ready, String)>> {
+    /// The next block. It is safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<(Ready, Span)>> {
         loop {
             let found = if self.held.is_some() { self.held.take() } else { self.found.recv().await };
             match found.transpose()? {
                 Some(Found::Init(_)) => {}
-                Some(Found::Block(block, position)) => return Ok(Some((*block, position))),
+                Some(Found::Block(block, span)) => return Ok(Some((*block, span))),
                 None => return Ok(None),
             }
         }
@@ -100,15 +112,15 @@ impl Text {
     }
 
     /// Pushes blocks until the input ends.
-    pub async fn drain(&mut self, outlet: &Outlet) -> Result<()> {
-        while let Some((block, position)) = self.next().await? {
-            outlet.push(block).await.context(position)?;
+    async fn drain(&mut self, outlet: &Outlet) -> Result<()> {
+        while let Some((block, span)) = self.next().await? {
+            outlet.push(block).await.context(span.position)?;
         }
         Ok(())
     }
 }
 
-fn pass_over(line: &str) {
+fn pass_over(line: &str, _: Range<u64>) {
     tracing::debug!("{line}");
 }
 

@@ -5,6 +5,7 @@ mod exec;
 mod log;
 mod upstream;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -14,6 +15,7 @@ use weir_chain::follow::{Body, Follower, Header, Placed};
 use weir_chain::objects;
 use weir_stream::{Activity, Phase};
 
+pub use self::exec::{RELAY_COMMAND, run_relay};
 use crate::Block;
 
 const KINDS: [&str; 4] = ["bundles", "fire-exec", "fire-log", "firehose"];
@@ -62,13 +64,13 @@ enum Kind {
 pub struct Feed(Kind);
 
 impl Feed {
-    /// Checks a SPEC, and starts nothing.
-    pub fn new(spec: &str) -> Result<Self> {
+    /// Checks a SPEC, and starts nothing. A node that it launches keeps in `unstored` what weir has not stored.
+    pub fn new(spec: &str, unstored: Option<PathBuf>) -> Result<Self> {
         let (kind, rest) = spec.split_once(':').unwrap_or((spec, ""));
         ensure!(!rest.trim().is_empty(), "`{kind}:` needs something to read from after its colon");
         Ok(Self(match kind {
             "bundles" => Kind::Bundles(bundles::Bundles::new(rest)),
-            "fire-exec" => Kind::Exec(exec::Exec::new(rest)?),
+            "fire-exec" => Kind::Exec(exec::Exec::new(rest, unstored)?),
             "fire-log" => Kind::Log(log::Log::new(rest)?),
             "firehose" => Kind::Upstream(upstream::Upstream::new(rest)?),
             _ => bail!("`{kind}` is not a Firehose source"),
@@ -152,8 +154,7 @@ impl Outlet {
             self.set_running().await?;
         } else if self.activity.report().state != Phase::Retrying {
             let missing = self.follower.next_block();
-            let help = "help: if they are lost, as when weir was killed while a node printed them, \
-                        set that node back or race a SPEC that has them";
+            let help = "help: if they are lost, set the node that printed them back, or race a SPEC that has them";
             let stall = anyhow!("block {number} waits for earlier ones, and the next to store is {missing}\n{help}");
             tracing::warn!("{stall}");
             self.activity.fail(Phase::Retrying, &stall);

@@ -37,6 +37,11 @@ impl<R: BufRead> Lines<R> {
         format!("line {} (byte {})", self.number, self.start)
     }
 
+    /// The bytes of the line that was read last.
+    pub fn bytes(&self) -> std::ops::Range<u64> {
+        self.start..self.end
+    }
+
     pub fn read(&mut self) -> Result<Option<Line<'_>>> {
         self.buffer.clear();
         self.buffer.shrink_to(KEPT_BUFFER_BYTES);

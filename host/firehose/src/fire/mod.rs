@@ -74,6 +74,11 @@ impl<R: BufRead> Reader<R> {
         self.lines.position()
     }
 
+    /// Where that line lies in the input.
+    pub fn line_bytes(&self) -> std::ops::Range<u64> {
+        self.lines.bytes()
+    }
+
     /// The transactions that have ended in a block that has not.
     pub fn open_transactions(&self) -> &[model::TransactionTrace] {
         match &self.protocol {

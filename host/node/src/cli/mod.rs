@@ -102,6 +102,13 @@ enum Action {
     /// Compile the module on stdin into a cache, as a node has a new one tried
     #[command(hide = true)]
     Compile { cache: PathBuf },
+    /// Run the program of a `fire-exec:` source, and keep in a folder what the node does not store
+    #[command(hide = true, name = weir_firehose::feeds::RELAY_COMMAND)]
+    Relay {
+        folder: Option<PathBuf>,
+        #[arg(last = true)]
+        command: Vec<String>,
+    },
 }
 
 pub fn grammar() -> clap::Command {
@@ -160,6 +167,11 @@ fn execute(action: Action, global: &Global) -> Result<()> {
                 Ok(std::io::stdout().write_all(&script)?)
             }
             Action::Compile { cache } => crate::compile::run_trial(&cache),
+            Action::Relay { folder, command } => {
+                // A service manager sends this to every process, and this one must be the last to end.
+                let _ignored = signal(SignalKind::terminate())?;
+                std::process::exit(weir_firehose::feeds::run_relay(folder, &command)?)
+            }
             Action::Man { folder } => Ok(clap_mangen::generate_to(grammar(), folder)?),
         }
     });

@@ -38,7 +38,7 @@ impl Node {
         self.plugins.lock().get(name).cloned().with_context(|| missing(Kind::Plugin, name))
     }
 
-    fn plugin_record(&self, name: &str) -> Result<Record> {
+    pub(super) fn plugin_record(&self, name: &str) -> Result<Record> {
         Record::find(&self.store, name)?.with_context(|| missing(Kind::Plugin, name))
     }
 

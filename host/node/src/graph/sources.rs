@@ -1,5 +1,8 @@
 //! Adding, running, rewinding and removing sources.
 
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use weir_sources::SourceConfig;
@@ -24,7 +27,7 @@ impl Node {
         weir_sources::check_queue(&config, self.archives.place()).await?;
         let (config, schema) = match push::is_push(&config) {
             true => (config.clone(), push::schema(name, &config)?),
-            false => weir_sources::prepare(config).await?,
+            false => weir_sources::prepare(config, Some(&self.clear_source_folder(name)?)).await?,
         };
         let _alone = self.changing.lock().await;
         let record = SourceRecord { name: name.into(), config, space: Space::random(), paused };
@@ -32,6 +35,17 @@ impl Node {
         self.store.create(name, schema)?.stage(&mut txn)?;
         record.commit(txn).await?;
         Ok(record)
+    }
+
+    /// Blocks that an earlier source of this name left there may be of another chain.
+    fn clear_source_folder(&self, name: &str) -> Result<PathBuf> {
+        let folder = weir_sources::folder(&self.store, name);
+        match std::fs::remove_dir_all(&folder) {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(error).with_context(|| format!("cannot delete {}", folder.display()))
+            }
+            _ => Ok(folder),
+        }
     }
 
     pub fn start_source(&self, record: SourceRecord) -> Task {
@@ -104,7 +118,8 @@ impl Node {
             stream.writer()?.remove(&mut txn);
         }
         txn.discard(record.space);
-        record.delete(txn).await
+        record.delete(txn).await?;
+        self.clear_source_folder(name).map(drop)
     }
 
     /// The streams that a source or a plugin writes.

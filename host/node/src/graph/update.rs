@@ -2,10 +2,12 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
+use weir_runtime::Record;
 use weir_sinks::SinkConfig;
 use weir_sources::{Detail, SourceConfig, StartBlock};
 
-use super::{Entry, Node, SinkRecord, SourceRecord};
+use super::{Entry, Node, SinkRecord, SourceRecord, wiring};
+use crate::command::Kind;
 use crate::push::is_push;
 
 /// `wanted` as it would be stored in place of `stored`, or why that would make another stream.
@@ -38,7 +40,8 @@ impl Node {
         self.stop_source(name).await;
         let update = async {
             weir_sources::check_queue(&config, self.archives.place()).await?;
-            let (_, new) = weir_sources::prepare(config.clone()).await?;
+            let (_, new) =
+                weir_sources::prepare(config.clone(), Some(&weir_sources::folder(&self.store, name))).await?;
             let old = self.store.stream(name)?.status().schema.clone();
             let (was, is) = (old.coverage.clone().unwrap_or_default(), new.coverage.unwrap_or_default());
             for (what, was, is) in [
@@ -59,7 +62,20 @@ impl Node {
             self.start_source(record.clone());
         }
         outcome.with_context(|| format!("cannot change source `{name}`"))?;
+        self.restart_callers(name).await?;
         Ok(self.report_source(&record))
+    }
+
+    /// Has the plugins that call contracts through a source use the endpoints that it has now.
+    async fn restart_callers(&self, source: &str) -> Result<()> {
+        for (kind, name) in wiring::readers(&self.store, source, true)? {
+            let calls = |record: &Record| record.versions.iter().any(|version| version.settings.allow_eth_call);
+            if kind == Kind::Plugin && calls(&self.plugin_record(&name)?) {
+                self.plugin(&name)?.stop().await;
+                self.start_plugin(self.plugin_record(&name)?, false)?;
+            }
+        }
+        Ok(())
     }
 
     /// The sink keeps its identity, so that a webhook at a new URL is sent nothing twice.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use parking_lot::Mutex;
+
 use tokio_util::sync::CancellationToken;
 use weir_chain::evm::FilterSpec;
 use weir_runtime::{Caller, Callers, Input, InputKind, Manifest, Record};
@@ -199,7 +199,6 @@ impl Caller for RpcCaller {
 
 /// A plugin's calls go to the endpoint of the one RPC source upstream of it.
 pub fn callers(store: Store) -> Arc<Callers> {
-    let made: Mutex<BTreeMap<u64, Arc<dyn Caller>>> = Mutex::default();
     Arc::new(move |inputs| {
         let (mut pending, mut found) = (inputs.to_vec(), BTreeMap::new());
         while let Some(stream) = pending.pop() {
@@ -208,13 +207,8 @@ pub fn callers(store: Store) -> Arc<Callers> {
             } else if let Some(source) =
                 SourceRecord::find(&store, owner(&stream))?.filter(|source| !crate::push::is_push(&source.config))
             {
-                let mut made = made.lock();
-                if !made.contains_key(&source.space.0)
-                    && let Some(caller) = weir_sources::eth_caller(&source.config, &store, source.space)?
-                {
-                    made.insert(source.space.0, Arc::new(RpcCaller(caller)));
-                }
-                found.extend(made.get(&source.space.0).map(|caller| (source.name, caller.clone())));
+                let caller = weir_sources::eth_caller(&source.config, &store, source.space)?;
+                found.extend(caller.map(|caller| (source.name, Arc::new(RpcCaller(caller)) as Arc<dyn Caller>)));
             }
         }
         ensure!(found.len() < 2, "eth-call needs one chain, but it reads from several evm-rpc sources");

@@ -14,7 +14,7 @@ use crate::{Call, Fault, Level, Settings, State};
 
 pub const MAX_TABLE_ELEMENTS: usize = 100_000;
 /// Streams, pollables and the like that one instance may hold open.
-const MAX_HANDLES: usize = 10_000;
+pub const MAX_HANDLES: usize = 10_000;
 const MAX_ETH_CALLS: usize = 100_000;
 /// Small calls can have large results, so those are counted after each few calls.
 const ETH_CALLS_AT_ONCE: usize = 400;

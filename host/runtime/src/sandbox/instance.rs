@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 use bytes::Bytes;
-use wasmtime::component::{ComponentExportIndex, ComponentNamedList, Instance, InstancePre, Lift, Lower};
+use wasmtime::component::{
+    ComponentExportIndex, ComponentNamedList, Instance, InstancePre, Lift, Lower, ResourceTableError,
+};
 use wasmtime::{PoolConcurrencyLimitError, Store, Trap, WasmBacktrace};
 use weir_stream::Mark;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::REBUILD;
 use super::bindings::{BatchRef, types};
-use super::host::Host;
+use super::host::{Host, MAX_HANDLES};
 use crate::{Call, Fault, Guest, Invalidation, Level, LogLine, Manifest, Program, Settings, Step};
 
 /// The most that one call may return, or pass to the host.
@@ -191,6 +193,9 @@ fn explain(error: &wasmtime::Error, logs: &[LogLine]) -> Fault {
             let said = logs.iter().rev().take(8).take_while(|line| line.level == Level::Error).collect::<Vec<_>>();
             let said: Vec<&str> = said.iter().rev().map(|line| line.message.as_str()).collect();
             Fault::Failed(if said.is_empty() { trap.to_string() } else { shortened(&said.join("\n")).into() })
+        }
+        _ if matches!(error.downcast_ref(), Some(ResourceTableError::Full)) => {
+            Fault::Failed(format!("it has more than {MAX_HANDLES} open WASI handles"))
         }
         _ if error.is::<PoolConcurrencyLimitError>() => Fault::Passing("too many plugins are running at once".into()),
         _ => Fault::Failed(shortened(&error.root_cause().to_string()).into()),

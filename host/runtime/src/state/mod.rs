@@ -119,7 +119,7 @@ impl State {
         }
         let index = self.writable(key)?;
         self.change(index, value.map(Value::from_slice));
-        Ok(())
+        self.check_step_size()
     }
 
     /// Adds to the integer at `key`, and returns the sum.
@@ -129,7 +129,7 @@ impl State {
             || Fault::Failed(format!("state `add` takes and gives integers of at most {MAX_BIGINT_BYTES} bytes")),
         )?;
         self.change(index, Some(Value::from_slice(&sum)));
-        Ok(sum)
+        self.check_step_size().map(|()| sum)
     }
 
     fn writable(&mut self, key: &[u8]) -> Result<usize, Fault> {
@@ -137,13 +137,14 @@ impl State {
         if self.is_read_only {
             return Err(Fault::Failed("the invalidate hook may read state, but not change it".into()));
         }
-        if self.step_bytes > MAX_STEP_BYTES {
-            return Err(Fault::Failed(format!(
-                "it changed more than {} MiB of state in one step",
-                MAX_STEP_BYTES >> 20
-            )));
-        }
         self.index_of(key)
+    }
+
+    fn check_step_size(&self) -> Result<(), Fault> {
+        match self.step_bytes {
+            0..=MAX_STEP_BYTES => Ok(()),
+            _ => Err(Fault::Failed(format!("it changed more than {} MiB of state in one step", MAX_STEP_BYTES >> 20))),
+        }
     }
 
     /// Brings a key into the young generation.

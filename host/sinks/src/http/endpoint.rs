@@ -29,6 +29,11 @@ pub struct Endpoint {
     signer: Option<Hmac<Sha256>>,
 }
 
+pub fn read_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.context("the URL is not valid\nhelp: give one that starts with http:// or https://")
+}
+
 fn header(line: &str) -> Result<(HeaderName, HeaderValue)> {
     // The line may be a secret, so no error quotes it.
     const BAD: &str = "a --header is not valid\nhelp: write it as \"Name: value\", on one line";
@@ -56,8 +61,7 @@ fn signer(secret: &str) -> Result<Hmac<Sha256>> {
 
 impl Endpoint {
     pub fn new(url: &str, options: &SinkOptions) -> Result<Self> {
-        let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url = url.context("the URL is not valid\nhelp: give one that starts with http:// or https://")?;
+        let url = read_url(url)?;
         let timeout = Duration::from_secs(options.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into());
         let client = Client::builder().redirect(redirect::Policy::none()).timeout(timeout);
         Ok(Self {

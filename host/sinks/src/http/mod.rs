@@ -18,6 +18,8 @@ use crate::Context;
 use crate::fault::{Fault, Outcome, Remedy};
 use crate::sink::{Batch, Pace, Sink, Written};
 
+pub use self::endpoint::read_url;
+
 const JSON: &str = "application/json";
 
 pub struct Http {

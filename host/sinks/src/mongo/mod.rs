@@ -24,6 +24,8 @@ use crate::fault::{Fault, Outcome, halt};
 use crate::sink::{Batch, Pace, Sink, Written};
 use crate::tables::{Claim, Keys, Plan, Rows, Shape, displaced};
 
+pub use self::session::read_url;
+
 const CLAIMS: &str = "_weir_sinks";
 /// A namespace has at most 255 bytes, with the database's name and the prefix of an undo collection.
 const MAX_NAME_BYTES: usize = 180;

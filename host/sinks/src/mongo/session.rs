@@ -11,7 +11,9 @@ use mongodb::bson::{Bson, Document, RawArrayBuf, RawDocumentBuf, doc, rawdoc};
 use mongodb::error::{
     Error, ErrorKind, SYSTEM_OVERLOADED_ERROR, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT,
 };
-use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria, ServerAddress, Tls, WriteConcern};
+use mongodb::options::{
+    ClientOptions, ConnectionString, ReadPreference, SelectionCriteria, ServerAddress, Tls, WriteConcern,
+};
 use mongodb::{Client, ClientSession, Database};
 use weir_stream::secret;
 
@@ -27,6 +29,7 @@ const PASSING: &[i32] = &[
     10107, 11600, 11601, 11602, 13435, 13436, 14031,
 ];
 const DUPLICATE_KEY: i32 = 11000;
+const HELP: &str = "help: write mongodb://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode the password";
 
 #[derive(Clone, Copy)]
 pub enum Write {
@@ -57,14 +60,7 @@ pub struct Session {
 
 impl Session {
     pub async fn connect(url: &str) -> Outcome<Self> {
-        const HELP: &str = "help: write mongodb://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode the password";
-        let mut options = match ClientOptions::parse(url).await {
-            // This error may quote a part of the password.
-            Err(error) if matches!(*error.kind, ErrorKind::InvalidArgument { .. }) => {
-                halt!("the URL is not valid, or has an unknown option\n{HELP}")
-            }
-            other => other?,
-        };
+        let mut options = ClientOptions::parse(read_url(url)?).await.map_err(url_fault)?;
         let is_encrypted = secure(&mut options);
         options.app_name.get_or_insert_with(|| "weir".into());
         options.server_selection_timeout.get_or_insert(Duration::from_secs(5));
@@ -152,6 +148,18 @@ impl Session {
     /// Deletes the documents that match.
     pub async fn delete(&mut self, collection: &str, filter: RawDocumentBuf) -> Outcome {
         self.write(Write::Delete, collection, &[rawdoc! {"q": filter, "limit": 0}]).await
+    }
+}
+
+pub fn read_url(url: &str) -> Outcome<ConnectionString> {
+    ConnectionString::parse(url).map_err(url_fault)
+}
+
+fn url_fault(error: Error) -> Fault {
+    match *error.kind {
+        // This error may quote a part of the password.
+        ErrorKind::InvalidArgument { .. } => anyhow!("the URL is not valid, or has an unknown option\n{HELP}").into(),
+        _ => error.into(),
     }
 }
 

@@ -18,6 +18,8 @@ use crate::Context;
 use crate::fault::{Outcome, halt};
 use crate::sink::{Batch, Sink, Written};
 
+pub use self::subject::read_url;
+
 /// The key names the format.
 const KEY: &[u8] = b"nats-1";
 const CURSOR: &str = "Weir-Cursor";

@@ -38,9 +38,7 @@ fn passing(what: &str, error: impl std::fmt::Display) -> Fault {
 
 impl Subject {
     pub async fn connect(url: &str, stream: &str) -> Outcome<Self> {
-        let address = Address::parse(url)?;
-        let name = address.path().unwrap_or_else(|| format!("weir.{stream}"));
-        check_name(&name)?;
+        let (address, name) = read_url(url, stream)?;
         Ok(Self { name, context: jetstream::new(address.connect().await.map_err(Fault::passing)?) })
     }
 
@@ -118,7 +116,10 @@ impl Subject {
     }
 }
 
-fn check_name(subject: &str) -> anyhow::Result<()> {
+/// The server and the subject.
+pub fn read_url(url: &str, stream: &str) -> anyhow::Result<(Address, String)> {
+    let address = Address::parse(url)?;
+    let subject = address.path().unwrap_or_else(|| format!("weir.{stream}"));
     let is_plain = |token: &str| {
         !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
     };
@@ -126,7 +127,7 @@ fn check_name(subject: &str) -> anyhow::Result<()> {
         subject.len() <= MAX_SUBJECT_BYTES && subject.split('.').all(is_plain),
         "the URL's path is not a subject\nhelp: use up to {MAX_SUBJECT_BYTES} letters, digits, `_` and `-`, with `.` between words"
     );
-    Ok(())
+    Ok((address, subject))
 }
 
 fn refusal(label: &str, error: &PublishError) -> Fault {

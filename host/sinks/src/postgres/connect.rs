@@ -43,7 +43,7 @@ pub async fn connect(url: &str) -> Outcome<(Client, AbortOnDropHandle<()>)> {
     Ok((client, task))
 }
 
-fn configure(url: &str) -> Result<(Config, ClientConfig)> {
+pub fn configure(url: &str) -> Result<(Config, ClientConfig)> {
     let (base, query) = url.split_once('?').unwrap_or((url, ""));
     let is_tls = |pair: &&str| TLS_OPTIONS.contains(&pair.split('=').next().unwrap_or_default());
     let (tls, others): (Vec<&str>, Vec<&str>) = query.split('&').filter(|pair| !pair.is_empty()).partition(is_tls);

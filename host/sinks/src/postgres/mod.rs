@@ -25,6 +25,8 @@ use crate::fault::{Fault, Outcome, Remedy, halt};
 use crate::sink::{Batch, Pace, Sink, Written};
 use crate::tables::{CURSOR, Claim, Keys, Plan, RESERVED, Row, Rows, Shape, displaced};
 
+pub use self::connect::configure;
+
 /// Sinks take turns to create tables and claims. The number spells "weir".
 const BEGIN_SETUP: &str = "BEGIN; SELECT pg_advisory_xact_lock(2003134834)";
 /// Rows are sent in pieces of this size, so that the server works while the rest are encoded.

@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use weir_firehose::archive::{Astray, Frontier, Receipt, Shared, base_of};
 use weir_queue::Backlog;
-use weir_stream::{Activity, Mark, Phase};
+use weir_stream::{Activity, Mark, Phase, blocking};
 
 use super::Upstream;
 use super::client::Client;
@@ -22,7 +21,6 @@ use crate::history::{History, Witness};
 /// A job ends at a multiple of this, so that every node asks for the same ones.
 const JOB_BLOCKS: u64 = 1000;
 const REPORT_INTERVAL: Duration = Duration::from_millis(250);
-const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 impl Witness for Arc<Client> {
     async fn block_from(&self, number: u64) -> Result<Mark> {
@@ -71,7 +69,7 @@ impl History<'_, Arc<Client>> {
 
     async fn frontier(&self) -> Result<Option<Frontier>> {
         let (archive, first) = (self.archive.clone(), self.settle_in().await?);
-        spawn_blocking(move || archive.frontier(first)).await?
+        blocking(move || archive.frontier(first)).await
     }
 
     /// Has workers fetch the blocks from the frontier to below `end`, and joins them.
@@ -97,10 +95,9 @@ impl History<'_, Arc<Client>> {
             self.report(backlog)?;
             let Ok(result) = timeout(REPORT_INTERVAL, backlog.next()).await else { continue };
             let Some((blocks, receipt)) = result? else { return Ok(()) };
+            let mut wait = Duration::ZERO;
             while let Err(error) = self.join(frontier, &blocks, &receipt).await {
-                ensure!(!self.is_lasting(&error), error);
-                self.activity.fail(Phase::Retrying, &error);
-                sleep(RETRY_INTERVAL).await;
+                self.sit_out(error, &mut wait).await?;
             }
         }
     }

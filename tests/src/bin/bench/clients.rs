@@ -4,15 +4,13 @@
 //! the node's `fire-log:` until a client has its rows. The stalled client asks for all of history and reads none of it,
 //! so its windows are full from the start. Memory is the growth of the node's resident size, over the clients' number.
 
-use std::io::Write;
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use futures::future::try_join_all;
 use weir_client::{EventKind, Reader, Start, SubscribeRequest};
-use weir_tests::firehose::{Branch, INIT, MAIN};
-use weir_tests::{Node, RUNTIME, client, cpu_seconds, plugin, succeed};
+use weir_tests::firehose::{Branch, INIT, MAIN, Pipe};
+use weir_tests::{Node, RUNTIME, client, cpu_seconds, plugin};
 
 use crate::goals::{Goal::AtMost, Goals};
 use crate::measure::{median, memory_kb, millis, percentile, reach, rest};
@@ -48,7 +46,7 @@ async fn arrivals(mut reader: Reader, end: u64) -> Result<(Reader, Vec<Instant>)
 }
 
 struct Feed {
-    pipe: std::fs::File,
+    pipe: Pipe,
     next: u64,
 }
 
@@ -62,7 +60,7 @@ impl Feed {
         for (line, index) in lines.iter().zip(1..) {
             std::thread::sleep((started + INTERVAL * index).saturating_duration_since(Instant::now()));
             sent.push(Instant::now());
-            self.pipe.write_all(line.as_bytes())?;
+            self.pipe.write(line);
         }
         let mut delays = Vec::new();
         for outcome in RUNTIME.block_on(try_join_all(tasks))? {
@@ -81,12 +79,9 @@ pub fn run(goals: &mut Goals) -> Result<()> {
         rustix::process::Rlimit { current: files.maximum, ..files },
     )?;
     let node = Node::start();
-    let path = node.data_dir().with_file_name("pipe");
-    succeed(Command::new("mkfifo").arg(&path));
-    let mut feed = Feed { pipe: std::fs::File::options().read(true).write(true).open(&path)?, next: HISTORY };
-    feed.pipe.write_all(INIT.as_bytes())?;
-    node.ok(&["source", "add", "chain", &format!("fire-log:{}", path.display())]);
-    feed.pipe.write_all(CHAIN.lines(0..HISTORY).as_bytes())?;
+    let mut feed = Feed { pipe: Pipe::new(INIT), next: HISTORY };
+    node.ok(&["source", "add", "chain", &feed.pipe.spec]);
+    feed.pipe.write(CHAIN.lines(0..HISTORY));
     node.ok(&["plugin", "load", &plugin(STREAM)]);
     reach(&node, STREAM, HISTORY - 1)?;
     feed.delays(&mut vec![subscribe(&node, feed.next)?])?;

@@ -4,13 +4,12 @@
 //! A figure is the wall time of the real command, until its effect is durable or delivered, in one pass.
 
 use std::fs;
-use std::io::Write;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use weir_tests::firehose::{Branch, INIT, MAIN, files_ending};
+use weir_tests::firehose::{Branch, INIT, MAIN, Pipe, files_ending};
 use weir_tests::sinks::{Mongo, Postgres, Receiver};
 use weir_tests::{Node, PATIENCE, plugin, succeed, weir};
 
@@ -59,19 +58,18 @@ impl Run {
     }
 
     /// Leaves stream `chain`, which reads the pipe that it returns.
-    fn sources(&mut self) -> Result<fs::File> {
-        let (pipe, log, last) = (self.path("pipe"), self.path("fire.log"), self.blocks - 1);
+    fn sources(&mut self) -> Result<Pipe> {
+        let (pipe, log, last) = (Pipe::new(""), self.path("fire.log"), self.blocks - 1);
         let lines = INIT.to_owned() + &CHAIN.lines(0..self.blocks);
         fs::write(&log, &lines)?;
         fs::File::open(&log)?.sync_all()?;
-        succeed(Command::new("mkfifo").arg(&pipe));
-        let mut writer = fs::File::options().read(true).write(true).open(&pipe)?;
+
         self.time("Source `fire-log:`", |node| {
             // Adding the source waits for its first block.
             std::thread::scope(|scope| {
-                scope.spawn(|| node.ok(&["source", "add", "chain", &format!("fire-log:{}", text(&pipe))]));
-                writer.write_all(lines.as_bytes())
-            })?;
+                scope.spawn(|| node.ok(&["source", "add", "chain", &pipe.spec]));
+                pipe.write(&lines);
+            });
             reach(node, "chain", last)
         })?;
         rest(&self.node);
@@ -92,7 +90,7 @@ impl Run {
                 Ok(())
             })?;
         }
-        Ok(writer)
+        Ok(pipe)
     }
 
     fn plugins(&mut self) -> Result<()> {
@@ -135,11 +133,11 @@ impl Run {
         Ok(())
     }
 
-    fn commands(&mut self, mut pipe: fs::File) -> Result<()> {
+    fn commands(&mut self, pipe: Pipe) -> Result<()> {
         let blocks = self.blocks;
         let fork = CHAIN.fork('b', blocks - REORG_BLOCKS).lines(blocks - REORG_BLOCKS..=blocks);
         self.time("A 64-block reorg, through both plugins", |node| {
-            pipe.write_all(fork.as_bytes())?;
+            pipe.write(fork);
             reach(node, "erc20_transfers", blocks).and(reach(node, "erc20_balances", blocks))
         })?;
         self.time("`status`", |node| Ok(node.ok(&["status"])))?;
