@@ -8,6 +8,8 @@
 //! This crate knows no chain. Chains come in through [`weir_stream::Chain`].
 
 mod driver;
+mod environment;
+mod load;
 mod logs;
 mod manifest;
 mod pipeline;
@@ -18,10 +20,12 @@ mod sandbox;
 mod state;
 
 pub use driver::{Handle, Probation, Swapped};
+pub use environment::{Callers, Environment};
+pub use load::{Loaded, Wiring, module_digest};
 pub use logs::{Level, LogLine, Logs};
 pub use manifest::{Input, InputKind, Manifest};
 pub use pipeline::{Assignment, Crew, Crews, Halt, Offer, Pace, Pipeline, Range, RemoteSteps, StatelessRun, Turn};
-pub use plugin::{Callers, Environment, Loaded, Plugin, Replayed, Wiring, module_digest};
+pub use plugin::{Plugin, Replayed};
 pub use program::{Call, Caller, Fault, Guest, Invalidation, Item, Limits, Loader, Program, Settings, Step, Voided};
 pub use record::{Build, Record, Version};
 pub use sandbox::{Engine, MAX_MODULE_BYTES};

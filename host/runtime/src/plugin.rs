@@ -3,141 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use bytes::Bytes;
 use tokio_util::sync::CancellationToken;
-use weir_stream::{Chain, Cut, Digest, Order, Schema, Space, Store, Stream, Txn, check_name};
+use weir_stream::{Cut, Order, Schema, Space, Store, Txn, check_name};
 
 use crate::pipeline::{notices_schema, output_schema};
-use crate::{Build, Caller, Crews, Loader, Logs, Pace, Pipeline, Program, Record, Settings, Turn, Version};
-
-/// Gives what runs `eth-call` for a plugin with these inputs.
-pub type Callers = dyn Fn(&[String]) -> Result<Arc<dyn Caller>> + Send + Sync;
-
-/// What a plugin runs in.
-#[derive(Clone)]
-pub struct Environment {
-    pub store: Store,
-    pub loader: Arc<dyn Loader>,
-    pub chains: Vec<Arc<dyn Chain>>,
-    pub callers: Option<Arc<Callers>>,
-    pub crews: Option<Arc<Crews>>,
-    pub logs: Logs,
-    pub pace: Pace,
-    /// Interrupts a running step, which then leaves nothing behind.
-    pub stop: CancellationToken,
-}
-
-impl Environment {
-    pub fn new(store: Store, loader: Arc<dyn Loader>, chains: Vec<Arc<dyn Chain>>) -> Self {
-        Self {
-            store,
-            loader,
-            chains,
-            callers: None,
-            crews: None,
-            logs: Logs::default(),
-            pace: Pace::default(),
-            stop: CancellationToken::new(),
-        }
-    }
-}
-
-/// What a [`Version`] knows its module by, in hex.
-pub fn module_digest(module: &[u8]) -> String {
-    const_hex::encode(Digest::of([module]).0)
-}
-
-/// A module that is compiled and ready to become a version.
-#[derive(Clone)]
-pub struct Loaded {
-    pub module: Bytes,
-    pub settings: Settings,
-    pub program: Arc<dyn Program>,
-}
-
-impl Loaded {
-    /// It blocks while compiling.
-    pub fn new(loader: &dyn Loader, module: Bytes, settings: Settings) -> Result<Self> {
-        Ok(Self { program: loader.load(&module, &settings)?, module, settings })
-    }
-
-    /// In hex.
-    pub fn digest(&self) -> String {
-        module_digest(&self.module)
-    }
-
-    /// Fails if a plugin could not be made of it with these inputs.
-    pub fn check(&self, environment: &Environment, wiring: &Wiring) -> Result<()> {
-        wiring.check(environment, self).map(drop)
-    }
-
-    fn version(&self, number: u32) -> Version {
-        let manifest = self.program.manifest();
-        let label = format!("{} {}", manifest.name, manifest.version);
-        Version {
-            number,
-            module: self.digest(),
-            label,
-            settings: self.settings.clone(),
-            loaded_at: weir_stream::now_micros(),
-            rejected: None,
-        }
-    }
-}
-
-/// Where a plugin reads.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Wiring {
-    /// A stream for each input of the manifest.
-    pub inputs: Vec<String>,
-    pub from_block: Option<u64>,
-}
-
-impl Wiring {
-    /// The streams, if they hold all that `loaded` needs and it has been granted what it uses.
-    fn check(&self, environment: &Environment, loaded: &Loaded) -> Result<Vec<Stream>> {
-        let manifest = loaded.program.manifest();
-        ensure!(
-            self.inputs.len() == manifest.inputs.len(),
-            "it has {} inputs, but {} streams were given",
-            manifest.inputs.len(),
-            self.inputs.len()
-        );
-        ensure!(
-            loaded.settings.allow_eth_call || !manifest.uses_eth_call,
-            "it calls contracts, which it has not been allowed to\nhelp: pass --allow eth-call"
-        );
-        caller(environment, &loaded.settings, &self.inputs)?;
-        let streams = self.inputs.iter().map(|name| environment.store.stream(name)).collect::<Result<Vec<_>, _>>()?;
-        let chain =
-            streams.iter().map(|stream| stream.status().schema.clone()).find(|schema| schema.order() == Order::Block);
-        ensure!(
-            chain.is_some() || self.from_block.is_none(),
-            "it has a first block, but no input that follows a chain"
-        );
-        for (input, stream) in manifest.inputs.iter().zip(&streams) {
-            let (name, status) = (stream.name(), stream.status());
-            input
-                .filter(&status.schema, &environment.chains)
-                .with_context(|| format!("stream `{name}` does not fit input `{}`", input.name))?;
-            let is_main = chain
-                .as_ref()
-                .is_some_and(|chain| status.schema.order() == Order::Block && chain.lane == status.schema.lane);
-            let from_block = self.from_block.filter(|_| is_main);
-            // Refuses a start that the stream does not cover, or has pruned.
-            stream.subscribe(weir_stream::Options { from_block, ..Default::default() })?;
-        }
-        Ok(streams)
-    }
-
-    fn build(&self, first_version: u32) -> Build {
-        Build { space: Space::random(), first_version, inputs: self.inputs.clone(), from_block: self.from_block }
-    }
-}
-
-fn caller(environment: &Environment, settings: &Settings, inputs: &[String]) -> Result<Option<Arc<dyn Caller>>> {
-    environment.callers.as_ref().filter(|_| settings.allow_eth_call).map(|callers| callers(inputs)).transpose()
-}
+use crate::{Build, Environment, Loaded, Pipeline, Record, Turn, Wiring};
 
 /// What [`Plugin::finish_replay`] came to.
 pub enum Replayed {
@@ -172,7 +42,7 @@ impl Plugin {
             shadow_leads: false,
         };
         let mut live = Pipeline::open(&environment, &record.live, output, None, |_| Ok(loaded.program.clone()))?;
-        live.set_caller(caller(&environment, &loaded.settings, &wiring.inputs)?);
+        live.set_caller(environment.caller(&loaded.settings, &wiring.inputs)?);
         live.publish_schemas()?;
         let mut txn = environment.store.begin();
         record.add(loaded.version(1), loaded.module, 1, &mut txn);
@@ -253,7 +123,7 @@ impl Plugin {
             loaded.settings.allow_eth_call || !loaded.program.manifest().uses_eth_call,
             "it calls contracts, and needs --allow eth-call"
         );
-        let caller = caller(&self.environment, &loaded.settings, &wiring.inputs)?;
+        let caller = self.environment.caller(&loaded.settings, &wiring.inputs)?;
         let number = self.record.versions.len() as u32 + 1;
         self.live.propose(number, loaded.program.clone())?;
         if caller.is_some() {
@@ -426,7 +296,7 @@ fn open_pipeline(environment: &Environment, record: &Record, build: &Build, stre
     let program = |version| Ok(stored(environment, record, version)?.program);
     let mut pipeline = Pipeline::open(environment, build, store.stream(stream)?.writer()?, notices, program)?;
     for version in pipeline.candidate().into_iter().chain([pipeline.version()]) {
-        if let Some(caller) = caller(environment, &record.version(version)?.settings, &build.inputs)? {
+        if let Some(caller) = environment.caller(&record.version(version)?.settings, &build.inputs)? {
             pipeline.set_caller(Some(caller));
         }
     }

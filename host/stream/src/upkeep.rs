@@ -58,9 +58,10 @@ impl Store {
         AREAS.into_iter().try_for_each(|area| self.flush(area))
     }
 
-    /// Finds out whether a flush or a compaction has failed, which otherwise only the next commit would.
-    pub fn check_workers(&self) {
-        if let Err(error) = self.0.db.persist(fjall::PersistMode::Buffer) {
+    /// Syncs the receipt of the last commit, and finds out whether a flush or a compaction has failed, which otherwise
+    /// only the next commit would. It blocks.
+    pub fn look_after(&self) {
+        if let Err(error) = self.0.db.persist(fjall::PersistMode::Buffer).and_then(|()| Ok(self.0.receipt.sync()?)) {
             self.0.syncer.fail(error);
         }
     }

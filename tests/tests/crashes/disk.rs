@@ -50,6 +50,16 @@ fn s2_a_lone_failed_sync_of_the_journal_stops_acknowledgements_until_a_restart()
 }
 
 #[test]
+fn s2_the_receipt_of_the_last_commit_is_synced_with_no_further_write() {
+    let mut node = Node::start();
+    node.ok(&["source", "add", "notes", "push"]);
+    assert_eq!(push(&node, 0, 10), 200);
+    // The first sync is that of the start, and the second comes at once.
+    node.launch(&fault("fail", "*/store/synced", 2));
+    assert_fails_until_a_restart(&mut node, 1);
+}
+
+#[test]
 fn s2_a_lone_failed_sync_of_a_table_shows_with_no_further_write() {
     let mut node = node_with_fault(["notes", "push"], &fault("fail", "*/tables/*", 0));
     // Each is small enough for the journal. The last fills the memory for messages, which starts a flush.

@@ -249,4 +249,6 @@ fn s4_a_replica_is_sent_its_own_token_and_no_other() {
         &node.fails(&["source", "add", "lent", &spec(&keyed, &down), &spec("", &peer.grpc)]),
         &["needs a token"],
     );
+    let bare = format!("node:{keyed}node.invalid/mine");
+    assert_has(&node.fails(&["source", "add", "bare", &bare]), &["a token and no scheme"]);
 }

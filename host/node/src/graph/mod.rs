@@ -3,6 +3,7 @@
 //! The store is the one source of truth. A change is committed first and started second,
 //! so a restart resumes whatever a command has acknowledged.
 
+mod callers;
 mod catalogue;
 mod plan;
 mod plugins;
@@ -74,7 +75,7 @@ impl Node {
         let stop = CancellationToken::new();
         let mut environment =
             Environment::new(store.clone(), Arc::new(LazyEngine::new(Some(data))), weir_chain::chains());
-        environment.callers = Some(wiring::callers(store.clone()));
+        environment.callers = Some(callers::callers(store.clone()));
         environment.stop = stop.clone();
         let crews = Arc::new(Crews::new(archives.clone()));
         let hiring = crews.clone();

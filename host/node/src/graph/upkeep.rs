@@ -30,7 +30,7 @@ impl Node {
             while store.failure().is_none() {
                 let (store, is_due) = (store.clone(), flushed.is_none_or(|time| time.elapsed() > JOURNAL_TIME));
                 let round = blocking(move || {
-                    store.check_workers();
+                    store.look_after();
                     let is_needed = store.journal_count() > if is_due { 1 } else { MAX_JOURNALS };
                     Ok(is_needed.then(|| store.flush_all()).transpose()?)
                 });

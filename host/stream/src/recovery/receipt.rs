@@ -1,7 +1,7 @@
 //! The number of the last batch that was synced, kept outside the journal. It tells a torn tail from lost commits.
 //!
-//! It is written after each sync and before any acknowledgement, but never synced itself. So it is exact after a
-//! kill. After a power cut it may lag by the system's write-back time, and is never ahead.
+//! It is written after each sync and before any acknowledgement, and a running node syncs it every second. So it is
+//! exact after a kill. After a power cut it may lag by that second, and is never ahead.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -33,8 +33,12 @@ impl Receipt {
         let receipt = Self(File::options().write(true).create(true).truncate(false).open(store.join(NAME))?);
         receipt.write(batch)?;
         // This one write may lower it, since fjall reuses numbers once the journals are empty.
-        receipt.0.sync_data()?;
+        receipt.sync()?;
         Ok(receipt)
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        self.0.sync_data()
     }
 
     pub fn write(&self, batch: u64) -> io::Result<()> {

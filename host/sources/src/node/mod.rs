@@ -3,57 +3,21 @@
 //! Several SPECs name replicas of one stream, and are tried in turn. A copy of a whole
 //! stream has the same sequences and digests as the original.
 
-use std::sync::Arc;
+mod copy;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use bytes::Bytes;
-use serde::{Deserialize, Serialize};
-
 use url::Url;
 use weir_chain::follow::IDLE_COMMIT;
-use weir_client::{Batch, Client, EventKind, Start, SubscribeRequest};
+use weir_client::{Client, EventKind, Start, SubscribeRequest};
 use weir_firehose::archive::Shared;
-use weir_firehose::forked;
-use weir_stream::secret::{expand, redact};
-use weir_stream::{
-    Area, Chain, Cursor, Digest, Mark, Message, Order, Parts, Phase, Schema, Space, Status, Store, Txn, Writer,
-    blocking,
-};
+use weir_stream::secret::{expand, is_loopback, redact};
+use weir_stream::{Cursor, Digest, Mark, Order, Parts, Phase, Schema, Space, Status, Store, Txn, blocking};
 
+use self::copy::{Copy, Place};
 use crate::history::{History, Witness};
 use crate::{Context, SourceConfig, SourceOptions, StartBlock};
 
 const PREFIX: &str = "node:";
-const PLACE: &[u8] = b"upstream";
-
-/// Where the copy stands in the original. It is committed with the messages.
-#[derive(Default, Serialize, Deserialize)]
-struct Place {
-    cursor: Option<String>,
-    /// The original's sequence of the copy's first message.
-    offset: u64,
-}
-
-impl Place {
-    fn read(store: &Store, space: Space) -> Result<Self> {
-        Ok(store
-            .get(Area::Meta, &space.key(PLACE))?
-            .map(|bytes| serde_json::from_slice(&bytes))
-            .transpose()?
-            .unwrap_or_default())
-    }
-
-    fn stage(&self, space: Space, txn: &mut Txn) -> Result<()> {
-        txn.put(Area::Meta, space.key(PLACE), serde_json::to_vec(self)?);
-        Ok(())
-    }
-
-    fn commit(&self, space: Space, writer: &mut Writer, mut txn: Txn) -> Result<()> {
-        writer.stage(&mut txn)?;
-        self.stage(space, &mut txn)?;
-        Ok(txn.commit()?)
-    }
-}
 
 pub fn handles(config: &SourceConfig) -> bool {
     config.specs.iter().any(|spec| spec.starts_with(PREFIX))
@@ -86,7 +50,10 @@ fn connect(config: &SourceConfig) -> Result<(Client, String)> {
         );
         let client = Client::new([url.origin().ascii_serialization()])?;
         clients.push(match url.password().or(Some(url.username())).filter(|token| !token.is_empty()) {
-            Some(token) => client.with_token(token).context("the token has characters that a header cannot hold")?,
+            Some(_) if !spec.contains("://") && !url.host_str().is_some_and(is_loopback) => {
+bail!("a SPEC has a token and no scheme\nhelp: write node:https://…, or node:http://… to send it in the clear")
+}
+Some(token) => client.with_token(token).context("the token has characters that a header cannot hold")?,
             None => client,
         });
     }
@@ -236,97 +203,6 @@ pub async fn run(cx: Context) -> Result<()> {
         cx.activity.enter(Phase::Running);
     }
     Ok(())
-}
-
-struct Copy {
-    writer: Writer,
-    chain: Option<Arc<dyn Chain>>,
-    place: Place,
-    from: Option<u64>,
-}
-
-impl Copy {
-    /// Commits all of the batch, or none of it.
-    fn apply(&mut self, batch: Batch, space: Space) -> Result<()> {
-        // A new schema comes before the cut that makes room for it.
-        let (mut announced, mut txn) = (None, self.writer.stream().store().begin());
-        for event in batch.events {
-            match event.kind {
-                EventKind::Schema(schema) => announced = Some(schema),
-                EventKind::Invalidate(cut) if cut.below_final => {
-                    self.writer.rewind(self.own(cut.sequence), &cut.kept)?
-                }
-                EventKind::Invalidate(cut) => {
-                    let sequence = self.own(cut.sequence);
-                    forked::cut(&mut self.writer, sequence, &cut.kept, &mut txn)?
-                }
-                EventKind::Data { message, .. } => {
-                    self.adopt(announced.take())?;
-                    self.append(message)?;
-                }
-                EventKind::Heartbeat(progress) => self.writer.advance(&progress),
-                EventKind::Finalize { position, mark } => self.writer.finalize(self.own(position), &mark)?,
-            }
-            // Without a message, a cursor could lie before the block that the copy starts at.
-            let has_started = self.from.is_none() || self.writer.status().length > 0;
-            self.place.cursor = Some(event.cursor).filter(|cursor| has_started && !cursor.is_empty());
-        }
-        self.adopt(announced)?;
-        self.writer.inherit(batch.roots);
-        if self.writer.is_changed() { self.place.commit(space, &mut self.writer, txn) } else { Ok(()) }
-    }
-
-    fn own(&self, sequence: u64) -> u64 {
-        sequence.saturating_sub(self.place.offset)
-    }
-
-    fn adopt(&mut self, schema: Option<Arc<Schema>>) -> Result<()> {
-        let Some(schema) = schema else { return Ok(()) };
-        let status = self.writer.status();
-        // Each replica has a lane of its own, for the same blocks.
-        let schema = Schema { lane: status.schema.lane.clone(), ..narrowed(Arc::unwrap_or_clone(schema), self.from) };
-        weir_stream::check_tables(&schema.tables)
-            .map_err(|reason| anyhow!("the server's schema is not valid: {reason}"))?;
-        ensure!(
-            schema.payload_type == status.schema.payload_type
-                && (status.length == 0 || schema.can_read(&status.schema)),
-            "the upstream stream's schema no longer fits the messages copied from it\nhelp: remove this source, and add it again"
-        );
-        self.writer.set_schema(schema);
-        Ok(())
-    }
-
-    fn append(&mut self, message: Message) -> Result<()> {
-        if message.mark.number() < self.from {
-            return Ok(());
-        }
-        let status = self.writer.status();
-        if self.from.is_some() && status.length == 0 {
-            self.place.offset = message.sequence;
-        }
-        let Message { sequence, mark, digest, payload, .. } = message;
-        ensure!(
-            sequence == self.place.offset + status.length,
-            "the server sent sequence {sequence} where {} was due",
-            self.place.offset + status.length
-        );
-        if status.schema.has_records() {
-            weir_stream::check_records(&status.schema.tables, &payload)
-                .with_context(|| format!("message {sequence} is not valid"))?;
-        }
-        let view = self
-            .chain
-            .as_ref()
-            .map(|chain| chain.view(&payload))
-            .transpose()
-            .with_context(|| format!("message {sequence} is not a valid block"))?;
-        self.writer.append(mark, payload, view.unwrap_or_else(Bytes::new))?;
-        ensure!(
-            self.from.is_some() || [Digest::default(), self.writer.status().digest].contains(&digest),
-            "message {sequence} does not follow from those copied before it\nhelp: `weir source rewind` to an earlier block, or add the source again"
-        );
-        Ok(())
-    }
 }
 
 pub fn rewind(store: &Store, name: &str, space: Space, last_kept_block: u64) -> Result<()> {
