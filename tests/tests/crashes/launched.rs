@@ -11,7 +11,7 @@ use weir_tests::{Node, fill_disk, on_small_disk, wait_for};
 
 use crate::{files, setting};
 
-/// It prints the files in `queue`, and deletes each. Like a real node, it finishes its block and logs when it is stopped,
+/// It prints the files in `queue`, and deletes each. Like a real node, it finishes its file and logs when it is stopped,
 /// and refuses to run twice.
 const SCRIPT: &str = r#"
 cd "$(dirname "$0")"; mkdir running || { touch overlapped; exit 1; }
@@ -19,7 +19,7 @@ trap 'stop=1' TERM; cat init
 while [ -z "$stop" ]; do
     for block in queue/*; do
         [ -e "$block" ] && [ -z "$stop" ] || break
-        (trap '' TERM; read -r line < "$block" && echo "$line" && rm "$block")
+        (trap '' TERM; cat "$block" && rm "$block")
         [ -e "$block" ] && break; echo "imported $block"
     done
     sleep 0.02
@@ -48,9 +48,13 @@ impl Launched {
 
     fn queue(&self, branch: Branch, numbers: impl IntoIterator<Item = u64>) {
         for number in numbers {
-            fs::write(self.path("next"), branch.lines([number])).unwrap();
-            fs::rename(self.path("next"), self.path(&format!("queue/{number:08}{}", branch.name))).unwrap();
+            self.queue_file(&format!("{number:08}{}", branch.name), branch.lines([number]));
         }
+    }
+
+    fn queue_file(&self, name: &str, text: String) {
+        fs::write(self.path("next"), text).unwrap();
+        fs::rename(self.path("next"), self.path("queue").join(name)).unwrap();
     }
 
     fn wait_until_printed(&self) {
@@ -125,7 +129,7 @@ fn s2_blocks_that_were_printed_while_the_disk_was_full_are_stored_once_there_is_
     launched.add_to(&node, &[]);
     node.wait_for_block("eth", 0);
     let ballast = fill_disk(&disk);
-    launched.queue(MAIN, 1..=100);
+    launched.queue_file("burst", MAIN.lines(1..=100));
     node.wait_for_state("sources", "eth", "halted");
     node.stop();
     drop(ballast);

@@ -149,7 +149,7 @@ fn s3_memory_descriptors_threads_journals_and_start_time_level_off() {
         .map(|args| Node::start_capped(MEMORY_CAP_MIB, Vec::new(), args));
     let (names, [node, archive]) = (["the node that prunes", "its replica, which archives"], &nodes);
     // Fast enough to pass the 50,000 blocks for which the replica keeps forked ones.
-load::load_graph(node, "demo:interval=10ms,transfers=30,holders=500");
+    load::load_graph(node, "demo:interval=10ms,transfers=30,holders=500");
     node.ok(&["sink", "add", "db", &postgres.create("soak"), "--input", BALANCES]);
     node.ok(&["sink", "add", "out", "null", "--input", "diamond"]);
     archive.ok(&["source", "add", "chain", &format!("node:http://{}/chain", node.grpc)]);
