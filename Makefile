@@ -2,6 +2,9 @@
 export CARGO_TARGET_DIR ?= $(HOME)/.cache/weir/target
 export WEIR_TOOLS ?= $(HOME)/.cache/weir/tools
 
+IS_ROOT := $(filter 0,$(shell id -u))
+APT := $(if $(IS_ROOT),,sudo) apt-get -q
+
 WORKSPACES := . plugin-sdk plugins
 EXAMPLES := $(CARGO_TARGET_DIR)/wasm32-wasip2/plugin
 

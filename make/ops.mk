@@ -19,7 +19,7 @@ check-install: dist
 	packaging/check-install.sh target/dist
 
 ops-services: $(PLAYWRIGHT)
-	@command -v chromium > /dev/null || [ -n "$$CHROMIUM" ] || (apt-get update -q && apt-get install -q -y chromium)
+	@command -v chromium > /dev/null || [ -n "$$CHROMIUM" ] || ($(APT) update && $(APT) install -y chromium)
 	@mkdir -p $(WEIR_TOOLS)/bin
 	@ln -sfn $< $(WEIR_TOOLS)/bin/
 

@@ -2,8 +2,9 @@
 
 SINK_TOOLS := $(WEIR_TOOLS)/mongodb-8.3.7/bin/mongod $(WEIR_TOOLS)/seaweedfs-4.18/bin/weed
 PARQUET_READERS := $(WEIR_TOOLS)/duckdb-2.0.1-pyarrow-27.0.0
-# The system's server if there is one, since under root it runs as a user who cannot enter the home folder.
-POSTGRES_BIN ?= $(or $(lastword $(wildcard /usr/lib/postgresql/*/bin/initdb)),$(WEIR_TOOLS)/postgresql-18.6/bin/initdb)
+# Under root the server runs as another user, who cannot enter the home folder.
+OWN_POSTGRES := $(if $(IS_ROOT),/var/cache/weir,$(WEIR_TOOLS))/postgresql-18.6/bin/initdb
+POSTGRES_BIN ?= $(or $(lastword $(wildcard /usr/lib/postgresql/*/bin/initdb)),$(OWN_POSTGRES))
 
 .PHONY: sink-services
 
@@ -14,7 +15,7 @@ sink-services: $(SINK_TOOLS) $(POSTGRES_BIN) $(PARQUET_READERS)/installed
 	ln -sf $(SINK_TOOLS) $(POSTGRES_BIN) $(PARQUET_READERS)/parquet-python $(WEIR_TOOLS)/bin/
 
 # Each lies in a folder named PACKAGE-VERSION.
-$(SINK_TOOLS) $(WEIR_TOOLS)/postgresql-18.6/bin/initdb:
+$(SINK_TOOLS) $(OWN_POSTGRES):
 	micromamba create -qy -p $(abspath $(@D)/..) -c conda-forge $(subst -,=,$(notdir $(abspath $(@D)/..)))
 
 # Python finds its environment by the path that it was started from, so a link to it would not do.
