@@ -15,9 +15,9 @@ fuzz: $(addprefix fuzz-,$(FUZZ_TARGETS))
 
 # Without the system's certificates to load, a SPEC is read far faster.
 fuzz-%: $(CARGO_FUZZ_HOME)/bin/cargo-fuzz
-	mkdir -p $(FUZZ_WORK)/$*
+	mkdir -p $(FUZZ_WORK)/$* $(FUZZ_WORK)/empty
 	$(if $(FUZZ_SEEDS_$*),@find $(FUZZ_SEEDS_$*) -size -32k -exec cp -t $(FUZZ_WORK)/$* {} +)
-	cd fuzz && SSL_CERT_FILE=/dev/null SSL_CERT_DIR= WEIR_FUZZ_TARGET=$* WEIR_FUZZ_CORPUS=$(FUZZ_WORK)/$* $< run --sanitizer none --codegen-units 16 \
+	cd fuzz && SSL_CERT_FILE=/dev/null SSL_CERT_DIR=$(FUZZ_WORK)/empty WEIR_FUZZ_TARGET=$* WEIR_FUZZ_CORPUS=$(FUZZ_WORK)/$* $< run --sanitizer none --codegen-units 16 \
 		--features libfuzzer --target-dir $(FUZZ_WORK)/build parser $(FUZZ_WORK)/$* -- \
 		-max_total_time=$(FUZZ_SECONDS) -timeout=20 -rss_limit_mb=1024 \
 		-verbosity=0 -print_funcs=0 -print_final_stats=1

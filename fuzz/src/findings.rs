@@ -14,6 +14,11 @@ fn a_slash_in_a_password_does_not_make_a_host_and_path_of_it() {
 }
 
 #[test]
+fn a_percent_sign_before_a_wide_character_in_a_password_is_refused() {
+    assert!(weir_sinks::check_spec("mongodb://me:50%aé@127.0.0.1/app").is_err());
+}
+
+#[test]
 fn a_token_that_is_put_after_a_streams_name_is_not_shown() {
     let config = SourceConfig { specs: vec!["node:127.0.0.1/eth?token=SECRET".into()], ..SourceConfig::default() };
     assert!(!weir_sources::describe(&config).contains("SECRET"));

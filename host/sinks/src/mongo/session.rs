@@ -152,15 +152,20 @@ impl Session {
 }
 
 pub fn read_url(url: &str) -> Outcome<ConnectionString> {
+    // The driver panics, and quotes the password, if a character straddles the end of what would be an escape.
+    if url.split('%').skip(1).any(|rest| !rest.is_char_boundary(rest.len().min(2))) {
+        return Err(invalid_url());
+    }
     ConnectionString::parse(url).map_err(url_fault)
 }
 
+fn invalid_url() -> Fault {
+    anyhow!("the URL is not valid, or has an unknown option\n{HELP}").into()
+}
+
 fn url_fault(error: Error) -> Fault {
-    match *error.kind {
-        // This error may quote a part of the password.
-        ErrorKind::InvalidArgument { .. } => anyhow!("the URL is not valid, or has an unknown option\n{HELP}").into(),
-        _ => error.into(),
-    }
+    // This kind of error may quote a part of the password.
+    if matches!(*error.kind, ErrorKind::InvalidArgument { .. }) { invalid_url() } else { error.into() }
 }
 
 /// Turns TLS on for another machine, unless the URL speaks of it. Says whether it is on.
