@@ -45,6 +45,7 @@ fn a_run_goes_on_where_it_was_after_its_passwords_change() {
     let (folder, receiver, chain) = (TempDir::new().unwrap(), Receiver::start(), Proxy::start(Chain::new(100)));
     let with =
         |url: &str, password: &str| url.replace("postgres@", "").replace("//", &format!("//postgres:{password}@"));
+    let mut sent = None;
     for sink in [server.url("postgres"), format!("webhook:{}", receiver.url())] {
         for (password, last) in [("old", "3"), ("new", "7")] {
             let (source, sink) = (with(&chain.spec(), password), with(&sink, password));
@@ -59,9 +60,11 @@ fn a_run_goes_on_where_it_was_after_its_passwords_change() {
                 &sink,
             ]));
         }
+        // The runs into the second sink find all blocks stored, and may end before any request.
+        sent = sent.or(chain.header("authorization"));
     }
     assert_eq!((&*server.sql("postgres", "SELECT count(*) FROM logs"), receiver.requests().len()), ("12", 12));
-    assert_eq!(chain.header("authorization").unwrap(), "Basic cG9zdGdyZXM6bmV3", "the new password is the one sent");
+    assert_eq!(sent.unwrap(), "Basic cG9zdGdyZXM6bmV3", "the new password is the one sent");
 }
 
 #[test]
