@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
 /// What to do with some bytes from the client.
@@ -11,6 +11,8 @@ pub enum Verdict {
     Pass,
     /// The server gets them, and the client never hears the reply.
     LoseReply,
+    /// The server gets them, and this runs between its reply and the client hearing that.
+    BeforeReply(Box<dyn FnOnce() + Send>),
     /// The server does not get them. The client gets this, and the connection ends.
     Answer(&'static [u8]),
 }
@@ -46,11 +48,12 @@ impl Proxy {
 fn relay(mut client: &TcpStream, mut server: &TcpStream, rule: &Mutex<Rule>) -> std::io::Result<()> {
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    let is_muted = &AtomicBool::new(false);
+    let (is_muted, (defer, deferred)) = (&AtomicBool::new(false), mpsc::channel::<Box<dyn FnOnce() + Send>>());
     thread::scope(|scope| {
         scope.spawn(move || {
             let mut buffer = vec![0; 1 << 16];
             while let Ok(length @ 1..) = server.read(&mut buffer) {
+                deferred.try_iter().for_each(|act| act());
                 if is_muted.load(Ordering::SeqCst) || client.write_all(&buffer[..length]).is_err() {
                     break;
                 }
@@ -60,11 +63,15 @@ fn relay(mut client: &TcpStream, mut server: &TcpStream, rule: &Mutex<Rule>) -> 
         let mut buffer = vec![0; 1 << 16];
         while let Ok(length @ 1..) = client.read(&mut buffer) {
             let verdict = rule.lock().expect("the rule")(&buffer[..length]);
-            if let Verdict::Answer(reply) = verdict {
-                let _ = client.write_all(reply);
-                break;
+            match verdict {
+                Verdict::Pass => {}
+                Verdict::LoseReply => is_muted.store(true, Ordering::SeqCst),
+                Verdict::BeforeReply(act) => _ = defer.send(act),
+                Verdict::Answer(reply) => {
+                    let _ = client.write_all(reply);
+                    break;
+                }
             }
-            is_muted.fetch_or(matches!(verdict, Verdict::LoseReply), Ordering::SeqCst);
             if server.write_all(&buffer[..length]).is_err() {
                 break;
             }

@@ -1,7 +1,9 @@
+use std::sync::{Arc, Mutex};
+
 use mongodb::bson::{Bson, DateTime, Decimal128, doc};
 use weir_stream::{Table, TableKind};
 use weir_tests::assert_has;
-use weir_tests::sinks::{Mongo, Proxy};
+use weir_tests::sinks::{Mongo, Proxy, Verdict};
 
 use crate::feed::{Feed, I256_MIN, U256_MAX, bigint_min, every_type, extremes, plain, table};
 use crate::simulation;
@@ -134,6 +136,23 @@ fn simulate(is_replica_set: bool) {
 #[test]
 fn m3_a_standalone_server_recovers_from_a_crash_between_any_two_writes() {
     simulate(false);
+}
+
+/// The driver goes on over a new connection with no error, so the sink never learns of the crash.
+#[test]
+fn m3_a_standalone_server_that_crashes_just_after_it_acknowledged_rows_still_has_them() {
+    let Some(server) = Mongo::start(false) else { return };
+    let (proxy, mut feed) = (Proxy::start(server.port), Feed::new(simulation::tables()));
+    let sink = feed.sink(&format!("mongodb://127.0.0.1:{}/{DB}?directConnection=true", proxy.port));
+    let server = Arc::new(Mutex::new(server));
+    let mut crashing = Some(server.clone());
+    proxy.rule(move |bytes| match crashing.take_if(|_| String::from_utf8_lossy(bytes).contains("insert")) {
+        Some(server) => Verdict::BeforeReply(Box::new(move || server.lock().unwrap().restart())),
+        None => Verdict::Pass,
+    });
+    feed.block(&["log+1|1"]);
+    feed.drain(&sink);
+    assert_eq!((Arc::strong_count(&server), server.lock().unwrap().documents(DB, "log").len()), (1, 1));
 }
 
 #[test]

@@ -100,24 +100,22 @@ impl Mongo {
             "update": {"$set": {"session": self.session.id(), "claim": claim.json()}},
             "upsert": holder.is_none(), "new": true,
         };
-        let reply = self.session.run_durably(raw(command)?).await?;
+        let reply = self.session.run(raw(command)?).await?;
         let raced = |_| Fault::passing(anyhow!("another writer is opening the destination"));
         Ok(Claim::parse(&claim.json(), reply.get_document("value").map_err(raced)?.get_str("cursor").ok())?.cursor)
     }
 
     /// Changes the claim, unless another session has taken it.
-    async fn update(&mut self, key: &str, change: Document, is_durable: bool) -> Outcome {
+    async fn update(&mut self, key: &str, change: Document) -> Outcome {
         let command =
             raw(doc! {"update": CLAIMS, "updates": [{"q": {"_id": key, "session": self.session.id()}, "u": change}]})?;
-        let reply =
-            if is_durable { self.session.run_durably(command).await? } else { self.session.run(command).await? };
+        let reply = self.session.run(command).await?;
         if reply.get_i32("n").is_ok_and(|matched| matched == 1) { Ok(()) } else { Err(displaced().into()) }
     }
 
     async fn move_cursor(&mut self, cursor: &Cursor) -> Outcome {
         let block = cursor.progress.number().map(|number| number as i64);
-        self.update(&self.shape.names[0].clone(), doc! {"$set": {"cursor": cursor.to_string(), "block": block}}, true)
-            .await
+        self.update(&self.shape.names[0].clone(), doc! {"$set": {"cursor": cursor.to_string(), "block": block}}).await
     }
 
     /// Deletes the documents that were written under a claim. The user's indexes and own documents stay.
@@ -207,7 +205,7 @@ impl Sink for Mongo {
             self.move_cursor(cursor).await?;
             self.invalidate(sequence).await?;
         } else if rows.count() > 0 {
-            self.update(&self.shape.names[0].clone(), doc! {"$inc": {"batches": 1i64}}, false).await?;
+            self.update(&self.shape.names[0].clone(), doc! {"$inc": {"batches": 1i64}}).await?;
         }
         let mut replaced = 0;
         for (collection, rows) in collections(&self.shape).zip(&rows.0).filter(|(_, rows)| !rows.is_empty()) {
@@ -225,7 +223,7 @@ impl Sink for Mongo {
             if claim.is_reset_by(&self.cx, &self.shape)? {
                 self.seize(&claim, Some(&holder)).await?;
                 // With no cursor, opening finishes what a crash leaves of this.
-                self.update(claim.key(), doc! {"$unset": {"cursor": 1, "block": 1}}, true).await?;
+                self.update(claim.key(), doc! {"$unset": {"cursor": 1, "block": 1}}).await?;
                 self.empty(&claim).await?;
             }
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use futures::TryStreamExt;
 use mongodb::bson::raw::{CStr, cstr};
-use mongodb::bson::{Bson, Document, RawArrayBuf, RawDocumentBuf, doc, rawdoc};
+use mongodb::bson::{Bson, Document, RawArrayBuf, RawBson, RawDocumentBuf, doc, rawdoc};
 use mongodb::error::{
     Error, ErrorKind, SYSTEM_OVERLOADED_ERROR, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT,
 };
@@ -107,20 +107,21 @@ impl Session {
         Ok(())
     }
 
-    pub async fn run(&mut self, command: RawDocumentBuf) -> Outcome<Document> {
+    /// Runs a write, and waits until it is durable. In a transaction the commit does that.
+    ///
+    /// Waiting only for the last of several would not do: after a crash of the server between two of them, the driver
+    /// goes on over a new connection with no error.
+    pub async fn run(&mut self, mut command: RawDocumentBuf) -> Outcome<Document> {
+        if !self.is_in_transaction {
+            // Asked for a majority, a standalone server may answer before its journal is written, in spite of `j`.
+            let copies = if self.has_transactions { RawBson::from("majority") } else { RawBson::from(1) };
+            command.append(cstr!("writeConcern"), rawdoc! {"w": copies, "j": true, "wtimeout": 30_000});
+        }
         let reply = self.database.run_raw_command(command).session(&mut self.session).await?;
         let refusal = reply.get_array("writeErrors").ok().and_then(|errors| errors.first()?.as_document());
         let Some(error) = refusal.or(reply.get_document("writeConcernError").ok()) else { return Ok(reply) };
         self.refused = error.get_i32("index").ok().map(|index| index as usize);
         Err(refusal_fault(error.get_i32("code").unwrap_or(0), error.get_str("errmsg").unwrap_or("no reason given")))
-    }
-
-    /// Runs a write, and waits until it and all before it are durable. In a transaction the commit does that.
-    pub async fn run_durably(&mut self, mut command: RawDocumentBuf) -> Outcome<Document> {
-        if !self.is_in_transaction {
-            command.append(cstr!("writeConcern"), rawdoc! {"w": "majority", "j": true, "wtimeout": 30_000});
-        }
-        self.run(command).await
     }
 
     pub async fn query(&mut self, command: RawDocumentBuf) -> Outcome<Vec<RawDocumentBuf>> {
