@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-
 use weir_firehose::archive::{Astray, Shared};
 use weir_stream::{Activity, Mark, Phase, Status, Txn, blocking};
 

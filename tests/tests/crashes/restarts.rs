@@ -21,7 +21,6 @@ fn f7_blocks_that_a_launched_node_never_printed_are_named_and_never_skipped() {
         fs::write(&path, text).unwrap();
         path.display().to_string()
     };
-
     let script = write("node.sh", "cat \"$1\"; sleep 600".into());
     let spec = format!("fire-exec:sh {script} {}", write("output", INIT.to_owned() + &MAIN.lines(0..5)));
     let mut node = Node::start();

@@ -3,7 +3,6 @@ use std::process::Command;
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use tempfile::TempDir;
-
 use weir_tests::sinks::Receiver;
 use weir_tests::{Node, assert_has, free_port, json_lines, on_small_disk, plugin, succeed, wait_for, weir};
 

@@ -49,11 +49,13 @@ fn connect(config: &SourceConfig) -> Result<(Client, String)> {
             "the SPECs name different streams\nhelp: several SPECs must be replicas of one stream"
         );
         let client = Client::new([url.origin().ascii_serialization()])?;
-        clients.push(match url.password().or(Some(url.username())).filter(|token| !token.is_empty()) {
-            Some(_) if !spec.contains("://") && !url.host_str().is_some_and(is_loopback) => {
-bail!("a SPEC has a token and no scheme\nhelp: write node:https://…, or node:http://… to send it in the clear")
-}
-Some(token) => client.with_token(token).context("the token has characters that a header cannot hold")?,
+        let token = url.password().or(Some(url.username())).filter(|token| !token.is_empty());
+        ensure!(
+            token.is_none() || spec.contains("://") || url.host_str().is_some_and(is_loopback),
+            "a SPEC has a token and no scheme\nhelp: write node:https://…, or node:http://… to send it in the clear"
+        );
+        clients.push(match token {
+            Some(token) => client.with_token(token).context("the token has characters that a header cannot hold")?,
             None => client,
         });
     }
